@@ -1,0 +1,55 @@
+"""Probabilistic programming for stochastic reaction networks, on JAX."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from proppa_jax.errors import ProppaError, ProppaWarning
+
+if TYPE_CHECKING:
+    from proppa_jax.api.data import read_data
+    from proppa_jax.api.infer import infer, summary
+    from proppa_jax.api.model import Model, load, parse
+    from proppa_jax.api.predict import predict
+    from proppa_jax.api.simulate import simulate, simulator
+    from proppa_jax.simulation.status import Status
+
+# Names load on first use, so that the command prints its help without importing JAX.
+_HOMES = {
+    "Model": "api.model",
+    "Status": "simulation.status",
+    "infer": "api.infer",
+    "load": "api.model",
+    "parse": "api.model",
+    "predict": "api.predict",
+    "read_data": "api.data",
+    "simulate": "api.simulate",
+    "simulator": "api.simulate",
+    "summary": "api.infer",
+}
+
+__all__ = [
+    "Model",
+    "ProppaError",
+    "ProppaWarning",
+    "Status",
+    "infer",
+    "load",
+    "parse",
+    "predict",
+    "read_data",
+    "simulate",
+    "simulator",
+    "summary",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("proppa-jax")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The public functions: arguments in, method chosen, labelled results out."""

@@ -1,0 +1,1 @@
+"""Run any step rule over a batch of paths. Executors own the loops and know no chemistry."""

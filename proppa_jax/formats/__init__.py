@@ -1,0 +1,1 @@
+"""Model, data, configuration and result files."""

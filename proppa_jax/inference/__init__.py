@@ -1,0 +1,1 @@
+"""Samplers, and the results that they return."""

@@ -1,0 +1,1 @@
+"""The symbolic reaction network that every method is derived from."""

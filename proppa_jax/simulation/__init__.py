@@ -1,0 +1,1 @@
+"""Step rules, and the observers that act at output times."""
