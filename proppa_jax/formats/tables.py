@@ -1,0 +1,224 @@
+"""Tables as data: rows sorted into series and by time, before any model gives the columns a meaning."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from proppa_jax.errors import ProppaError, notify, suggestion
+from proppa_jax.formats.cells import Cells, file_cells, frame_cells
+
+_SUMMARY_LABELS = ("total", "totals", "grand total", "sum", "mean", "average")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a user says about the columns, in the table's own names."""
+
+    time: str | None = None
+    series: tuple[str, ...] | None = None
+    renamed: Mapping[str, str] = field(default_factory=dict)
+
+    def is_time(self, name: str) -> bool:
+        if self.time is not None:
+            return name.casefold() == self.time.casefold()
+        return name.casefold() in ("t", "time") and name not in self.renamed
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """The rows of one file or DataFrame, in order of series and then of time."""
+
+    cells: Cells
+    time_column: int
+    time_is_guessed: bool
+    series_columns: tuple[int, ...]
+    renamed: Mapping[int, str]
+    labels: tuple[str, ...]  # (series,)
+    series: np.ndarray  # (row,), an index into the labels
+    times: np.ndarray  # (row,)
+
+    @property
+    def other_columns(self) -> list[int]:
+        taken = (self.time_column, *self.series_columns)
+        return [column for column in range(len(self.cells.names)) if column not in taken]
+
+    def name(self, column: int) -> str:
+        return self.renamed.get(column, self.cells.names[column])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Data:
+    """Independent series of observations, which any model with matching names can use."""
+
+    tables: tuple[Table, ...]
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """A distinct name for each series."""
+        labels = [
+            f"{Path(table.cells.source).name}: {label}"
+            if table.series_columns and len(self.tables) > 1
+            else label
+            for table in self.tables
+            for label in table.labels
+        ]
+        uses = Counter(labels)
+        return tuple(
+            f"{label} ({position})" if uses[label] > 1 else label for position, label in enumerate(labels, 1)
+        )
+
+    def __repr__(self) -> str:
+        lines = [
+            f"  {table.cells.source}: {len(table.labels)} series, {len(table.times)} rows, "
+            f"{table.cells.names[table.time_column]} from {table.times.min():g} to {table.times.max():g}; "
+            f"columns {', '.join(map(table.name, table.other_columns))}"
+            for table in self.tables[:10]
+        ]
+        if len(self.tables) > len(lines):
+            lines.append(f"  and {len(self.tables) - len(lines)} more tables")
+        return "\n".join([f"Data with {len(self.labels)} series", *lines])
+
+
+Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Data
+
+
+def read_tables(sources: Source | Sequence[Source], layout: Layout | None = None) -> Data:
+    """Read each path and DataFrame. Data that were read before pass through."""
+    layout = layout or Layout()
+    listed = sources if isinstance(sources, list | tuple) else [sources]
+    if not listed:
+        raise ProppaError(
+            "There are no data. Give a file or a DataFrame, or add observe(FILE); to the model."
+        )
+    tables: list[Table] = []
+    for position, source in enumerate(listed, 1):
+        if isinstance(source, pd.DataFrame):
+            name = f"DataFrame {position}" if len(listed) > 1 else "DataFrame"
+            tables.append(_arrange(frame_cells(source, name), layout))
+        elif isinstance(source, str | os.PathLike):
+            tables.append(_arrange(file_cells(Path(source), layout.is_time), layout))
+        elif not isinstance(source, Data):
+            raise ProppaError(
+                f"Data must be a path, a pandas DataFrame or a list of them; found {type(source).__name__}."
+            )
+        elif layout != Layout():
+            raise ProppaError("These data are read already. Give the options with the file or the DataFrame.")
+        else:
+            tables += source.tables
+    for old in layout.renamed:
+        if all(_find(table.cells, old) is None for table in tables):
+            names = (name for table in tables for name in table.cells.names)
+            raise ProppaError(f"columns= renames '{old}', which the data lack. {suggestion(old, names)}")
+    return Data(tuple(tables))
+
+
+def _arrange(cells: Cells, layout: Layout) -> Table:
+    if cells.frame.empty:
+        raise ProppaError(f"{cells.source} has no rows of data. It needs a header and a row for each time.")
+    if layout.time is None:
+        time_column = _guess_time_column(cells, layout)
+    else:
+        time_column = _require(cells, layout.time, "time")
+    times = cells.numbers(time_column)
+    cells.refuse(np.isnan(times), time_column, "is not a time. Give the row its time, or remove the row.")
+    cells.refuse(times < 0, time_column, "is before time 0, where the process starts. Shift the times.")
+
+    if layout.series is not None:
+        series_columns = tuple(_require(cells, name, "series") for name in layout.series)
+    else:
+        found = _find(cells, "series")
+        series_columns = () if found is None else (found,)
+    if time_column in series_columns:
+        raise ProppaError(
+            f"{cells.source}: '{cells.names[time_column]}' is both time= and series=. Pick one."
+        )
+    labels, series = _split_series(cells, series_columns)
+
+    order = np.lexsort((times, series))
+    renamed = {_find(cells, old): new for old, new in layout.renamed.items()}
+    return Table(
+        cells=replace(cells, frame=cells.frame.take(order).copy()),
+        time_column=time_column,
+        time_is_guessed=layout.time is None and not (cells.original and time_column == 0),
+        series_columns=series_columns,
+        renamed={column: new for column, new in renamed.items() if column is not None},
+        labels=labels,
+        series=series[order],
+        times=times[order],
+    )
+
+
+def _find(cells: Cells, name: str) -> int | None:
+    """The column with this name, or else the one that differs from it only in case."""
+    for fold in (str, str.casefold):
+        found = [column for column, other in enumerate(cells.names) if fold(other) == fold(name)]
+        if len(found) > 1:
+            raise ProppaError(f"{cells.source}: {len(found)} columns are called '{name}'. Keep only one.")
+        if found:
+            return found[0]
+    return None
+
+
+def _require(cells: Cells, name: str, option: str) -> int:
+    column = _find(cells, name)
+    if column is None:
+        raise ProppaError(
+            f"{cells.source} has no column '{name}' for {option}=. {suggestion(name, cells.names)}"
+        )
+    return column
+
+
+def _guess_time_column(cells: Cells, layout: Layout) -> int:
+    found = [column for column, name in enumerate(cells.names) if layout.is_time(name)]
+    if not cells.has_header or (cells.original and 0 in found):
+        return 0
+    # A capital T is as often a species, so any other candidate beats it.
+    if cells.original or len(found) > 1:
+        found = [column for column in found if cells.names[column] != "T"]
+    if len(found) == 1:
+        return found[0]
+    if cells.original and not found:
+        notify(f"{cells.source}: the first column, '{cells.names[0]}', is taken as the time.")
+        return 0
+    raise ProppaError(
+        f"{cells.source} has {'several time columns' if found else 'no time column'} among "
+        f"{', '.join(map(repr, cells.names[:12]))}. Call one column 'time', "
+        "or name it with read_data(..., time=NAME)."
+    )
+
+
+def _split_series(cells: Cells, columns: tuple[int, ...]) -> tuple[tuple[str, ...], np.ndarray]:
+    """The labels, sorted so that the order of the rows is immaterial, and the series of each row."""
+    series = np.zeros(len(cells.frame), dtype=np.int64)
+    if not columns:
+        return (Path(cells.source).name,), series
+    texts = [_series_labels(cells, column) for column in columns]
+    for text in texts:
+        labels = sorted(pd.unique(text), key=_natural_order)
+        combined = series * len(labels) + pd.Index(labels, dtype=object).get_indexer(text)
+        _, first_rows, series = np.unique(combined, return_index=True, return_inverse=True)
+    return tuple(map(", ".join, zip(*(text[first_rows] for text in texts), strict=True))), series
+
+
+def _series_labels(cells: Cells, column: int) -> np.ndarray:
+    codes, written = pd.factorize(cells.text(column))
+    # Labels that look alike are one series, whatever kind of space they hold.
+    labels = np.array([" ".join(label.split()) for label in written], dtype=object)
+    cells.refuse((labels == "")[codes], column, "names no series. Repeat the label on each of its rows.")
+    is_summary = np.array([label.casefold() in _SUMMARY_LABELS for label in labels]) & (
+        np.bincount(codes) == 1
+    )
+    cells.refuse(is_summary[codes], column, "marks a summary of other rows. Remove the row, or relabel it.")
+    return labels[codes]
+
+
+def _natural_order(label: str) -> tuple[str, str]:
+    """Puts 'run 2' before 'run 10'."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), label), label
