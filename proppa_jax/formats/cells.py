@@ -49,8 +49,12 @@ class Cells:
             raise ProppaError(f"{self.place(row)}, column '{self.names[column]}': {shown} {problem}")
 
     def text(self, column: int) -> np.ndarray:
-        cells = self.frame[column].to_numpy(dtype=object, na_value="", copy=True)
-        return np.fromiter(map(str.strip, map(str, cells)), dtype=object, count=len(cells))
+        cells = self.frame[column]
+        if self.separator:
+            written = cells.to_numpy()
+        else:
+            written = map(str, cells.to_numpy(dtype=object, na_value="", copy=True))
+        return np.fromiter(map(str.strip, written), dtype=object, count=len(cells))
 
     def numbers(self, column: int) -> np.ndarray:
         """Finite numbers, and NaN where a cell is missing."""
@@ -65,10 +69,9 @@ class Cells:
         text = pd.Series(self.text(column), dtype=object)
         text = text.mask(text.isin(_MISSING), "nan")
         joined = "\n".join(text.to_numpy())
-        if "," in joined:
-            self._refuse_thousands(text, column, ",")
-        if "." in joined and (self.separator == ";" or "," in self._decimal_marks):
-            self._refuse_thousands(text, column, ".")
+        for mark in ",.":
+            if mark in joined and re.search(f"^{_grouped(mark)}$", joined, re.MULTILINE):
+                self._refuse_thousands(text, column, mark)
         for typed, plain in ((",", "."), ("\N{MINUS SIGN}", "-")):
             if typed in joined:
                 text = text.str.replace(typed, plain)
@@ -84,8 +87,12 @@ class Cells:
             raise
 
     def _refuse_thousands(self, text: pd.Series, column: int, mark: str) -> None:
-        """`1,234` is a decimal only if other cells of the table prove that it writes decimals so."""
-        if self._decimal_marks != {mark}:
+        """`1,234` is a decimal only if other cells of the table prove that it writes decimals so.
+
+        `1.234` needs that proof only beside semicolons or decimal commas.
+        """
+        is_plain = mark == "." and self.separator != ";" and "," not in self._decimal_marks
+        if not is_plain and self._decimal_marks != {mark}:
             self.refuse(
                 text.str.fullmatch(_grouped(mark)).to_numpy(dtype=bool),
                 column,
@@ -131,7 +138,7 @@ def file_cells(path: Path, is_time: Callable[[str], bool]) -> Cells:
         separator = " "
     rows, line_numbers = _split_rows(path, lines, first, separator)
     if has_header:
-        names, rows, line_numbers = rows[0], rows[1:], line_numbers[1:]
+        names, rows, line_numbers = list(rows[0]), rows[1:], line_numbers[1:]
     else:
         names = [f"column {position + 1}" for position in range(len(rows[0]))]
     frame = _lay_out(path, rows, line_numbers, names, separator)
@@ -191,13 +198,14 @@ def _is_block_of_numbers(lines: list[str]) -> bool:
 
 def _split_rows(
     path: Path, lines: list[str], n_skipped: int, separator: str
-) -> tuple[list[list[str]], np.ndarray]:
+) -> tuple[list[tuple[str, ...]], np.ndarray]:
     """The rows that hold anything, and the line on which each begins."""
     if separator == " ":
         lines = list(map(str.strip, "".join(lines).replace("\t", " ").split("\n")))
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     try:
-        rows = np.fromiter(reader, dtype=object)
+        # Tuples, because the garbage collector would walk a million lists again and again.
+        rows = np.fromiter(map(tuple, reader), dtype=object)
     except csv.Error as error:
         raise ProppaError(f"{path}, line {n_skipped + reader.line_num}: {error}. Check the quotes.") from None
     joined = list(map("".join, rows))
@@ -212,7 +220,7 @@ def _split_rows(
 
 
 def _lay_out(
-    path: Path, rows: list[list[str]], line_numbers: np.ndarray, names: list[str], separator: str
+    path: Path, rows: list[tuple[str, ...]], line_numbers: np.ndarray, names: list[str], separator: str
 ) -> pd.DataFrame:
     """The rows under their header, once it is clear which cell belongs to which column."""
     widths = np.fromiter(map(len, rows), dtype=int, count=len(rows))
