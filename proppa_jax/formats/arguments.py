@@ -1,0 +1,145 @@
+"""The arguments of `Model(...)` as statements, so that Python and text share one builder."""
+
+import math
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpyro.distributions import Distribution
+
+from proppa_jax.errors import ProppaError, suggestion
+from proppa_jax.formats import syntax
+from proppa_jax.formats.configuration import Configuration
+from proppa_jax.formats.description import Description
+from proppa_jax.formats.parser import parse_equation, parse_value
+from proppa_jax.formats.source import Place, Source, source_of
+from proppa_jax.formats.syntax import Role
+from proppa_jax.network.priors import in_full_precision
+
+_NAME = re.compile(r"[^\W\d]\w*(:\w+)*")
+_EXAMPLES = {
+    "reactions": '{"decay": ("X -> ", "k * X")}',
+    "initial": '{"X": 10}',
+    "parameters": '{"k": 0.5}',
+    "observables": '{"Total": "A + B"}',
+    "measures": '{"y": "Gaussian(X, 1)"}',
+}
+
+
+def describe(obs_noise: Any, **arguments: Any) -> Description:
+    """`arguments` holds the five mappings that `Model` takes."""
+    reactions, initial, parameters, observables, measures = (
+        _entries(argument, arguments[argument]) for argument in _EXAMPLES
+    )
+    known = [name for entries in (reactions, initial, parameters, observables) for name in entries]
+    statements = [
+        *_reactions_and_species(reactions, initial, known),
+        *(syntax.Definition(at, name, _value(value, at, known)) for name, (at, value) in parameters.items()),
+        *(
+            syntax.Definition(at, name, _value(value, at, known), observable=True)
+            for name, (at, value) in observables.items()
+        ),
+        *(
+            syntax.Measurement(
+                at, tuple(syntax.Name(at, name) for name in _names(key)), _value(noise, at, known)
+            )
+            for key, (at, noise) in measures.items()
+        ),
+    ]
+    empty = Description(_place("Model"), Path.cwd(), configuration=_noise(obs_noise))
+    return empty.with_statements(statements)
+
+
+def _place(name: str) -> Place:
+    return Place(Source(name, ""))
+
+
+def _names(key: Any) -> tuple:
+    return key if isinstance(key, tuple) and key else (key,)
+
+
+def _entries(argument: str, given: Any) -> dict[Any, tuple[Place, Any]]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise ProppaError(
+            f"{argument} must be a mapping such as {_EXAMPLES[argument]}, not {type(given).__name__}. "
+            "For a file use load(path), and for model text parse(text)."
+        )
+    for key in given:
+        for name in _names(key) if argument == "measures" else [key]:
+            if not isinstance(name, str) or not _NAME.fullmatch(name):
+                raise ProppaError(
+                    f"{name!r} in {argument} is not a name. Use a letter, then letters, digits or '_'."
+                )
+    return {key: (_place(f"{argument}[{key!r}]"), value) for key, value in given.items()}
+
+
+def _scalar(value: Any) -> float | None:
+    try:
+        return float(value) if np.ndim(value) == 0 and not np.iscomplexobj(value) else None
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _value(value: Any, place: Place, known: Collection[str]) -> syntax.Node:
+    if isinstance(value, str):
+        return parse_value(source_of(place.source.name, value), known)
+    if isinstance(value, Distribution):
+        if value.shape():
+            raise place.error(f"This distribution has shape {value.shape()}. Give each name a scalar one.")
+        return syntax.Given(place, in_full_precision(value))
+    number = _scalar(value)
+    if number is None:
+        raise place.error(
+            f"Expected one number, a NumPyro distribution or expression text, not {type(value).__name__}. "
+            "Arrays and traced values go in the params of a simulation."
+        )
+    return syntax.Number(place, number)
+
+
+def _reactions_and_species(
+    reactions: Mapping[str, tuple[Place, Any]],
+    initial: Mapping[str, tuple[Place, Any]],
+    known: Collection[str],
+) -> Iterator[syntax.Node]:
+    behaviours: dict[str, list[syntax.Behaviour]] = {name: [] for name in initial}
+    for name, (place, pair) in reactions.items():
+        if (
+            not isinstance(pair, Sequence)
+            or isinstance(pair, str)
+            or len(pair) != 2
+            or not isinstance(pair[0], str)
+        ):
+            raise place.error(f'Expected an equation and a law, such as ("X -> ", "k * X"), not {pair!r}.')
+        sides = parse_equation(source_of(place.source.name, pair[0]), known)
+        if not any(sides):
+            raise place.error("Both sides of this reaction are empty. Name a reactant or a product.")
+        for role, side in zip((Role.REACTANT, Role.PRODUCT), sides, strict=True):
+            for species, stoichiometry in side:
+                if species.name not in initial:
+                    raise species.place.error(
+                        f"The species '{species.name}' has no initial count. "
+                        f"{suggestion(species.name, initial)} Every species needs an entry in initial."
+                    )
+                behaviours[species.name].append(syntax.Behaviour(species.place, name, role, stoichiometry))
+        yield syntax.Law(place, name, _value(pair[1], place, known))
+    populations = []
+    for name, (place, count) in initial.items():
+        yield syntax.Species(place, name, tuple(behaviours[name]))
+        populations.append(syntax.Population(place, name, _value(count, place, known)))
+    if populations:
+        first, *others = populations
+        everything = syntax.Cooperation(first.place, first, tuple((None, other) for other in others))
+        yield syntax.System(first.place, everything)
+
+
+def _noise(obs_noise: Any) -> Configuration:
+    if obs_noise is None:
+        return Configuration()
+    variance = _scalar(obs_noise)
+    if variance is None or not 0 <= variance < math.inf:
+        raise ProppaError(f"obs_noise must be a finite variance, 0 or more, not {obs_noise!r}.")
+    return Configuration({"obs_noise": variance})

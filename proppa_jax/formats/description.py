@@ -1,0 +1,149 @@
+"""A model's statements, sorted by kind. Later text replaces its namesakes."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TypeVar
+
+from proppa_jax.errors import ProppaError, suggestion
+from proppa_jax.formats import syntax
+from proppa_jax.formats.configuration import Configuration, parse_configuration
+from proppa_jax.formats.parser import parse_statements
+from proppa_jax.formats.settings import Settings
+from proppa_jax.formats.source import Place, Source, read_source
+
+_ABC_METHODS = ("abc", "abc-smc", "abc-rejection", "abc-mcmc", "abc_enhanced", "enhanced_abc")
+_NOISE_FREE_METHODS = ("direct", "roulette-mh", *_ABC_METHODS)
+_NOISY_METHODS = ("fluid", "ode")
+METHODS = (
+    *("auto", "exact", "lna", "normal", "pmmh", "gibbs", "roulettegibbs"),
+    *_NOISY_METHODS,
+    *_NOISE_FREE_METHODS,
+)
+
+_Named = TypeVar("_Named", bound=syntax.Definition | syntax.Species | syntax.Law | syntax.Part)
+_Statement = TypeVar("_Statement")
+
+
+@dataclass(frozen=True)
+class Description:
+    # Where the model as a whole comes from, and the folder that its paths start in.
+    origin: Place
+    folder: Path
+    names: Mapping[str, syntax.Definition | syntax.Species] = field(default_factory=dict)
+    laws: Mapping[str, syntax.Law] = field(default_factory=dict)
+    parts: Mapping[str, syntax.Part] = field(default_factory=dict)
+    # One for each text that had an initial state, oldest first.
+    systems: tuple[syntax.System, ...] = ()
+    measures: tuple[syntax.Measurement, ...] = ()
+    data: tuple[Path, ...] = ()
+    method: str | None = None
+    configuration: Configuration = field(default_factory=Configuration)
+
+    @property
+    def species(self) -> dict[str, syntax.Species]:
+        return {name: entry for name, entry in self.names.items() if isinstance(entry, syntax.Species)}
+
+    @property
+    def definitions(self) -> dict[str, syntax.Definition]:
+        return {name: entry for name, entry in self.names.items() if isinstance(entry, syntax.Definition)}
+
+    def with_text(self, source: Source) -> "Description":
+        return self.with_statements(parse_statements(source, known=[*self.names, *self.laws, *self.parts]))
+
+    def with_statements(self, statements: Sequence[syntax.Node]) -> "Description":
+        named = [entry for entry in statements if isinstance(entry, syntax.Definition | syntax.Species)]
+        systems = _of_kind(syntax.System, statements)
+        if len(systems) > 1:
+            raise systems[1].place.error(
+                f"An initial state already starts on line {systems[0].place.line}. Join the two with '<*>'."
+            )
+        extended = replace(
+            self,
+            names={**self.names, **_by_name(named, "The name")},
+            laws={**self.laws, **_by_name(_of_kind(syntax.Law, statements), "The law of")},
+            parts={**self.parts, **_by_name(_of_kind(syntax.Part, statements), "The part")},
+            systems=(*self.systems, *systems),
+            measures=_with_measures(self.measures, _of_kind(syntax.Measurement, statements)),
+        )
+        return extended._with_directives(_of_kind(syntax.Directive, statements))
+
+    def _with_directives(self, directives: Sequence[syntax.Directive]) -> "Description":
+        observed = [self.folder / line.argument for line in directives if line.keyword == "observe"]
+        result = replace(self, data=(*self.data, *(path for path in observed if path not in self.data)))
+        if line := _only("infer", directives):
+            if line.argument.lower() not in METHODS:
+                raise line.place.error(
+                    f"Unknown method '{line.argument}'. {suggestion(line.argument, METHODS)}"
+                )
+            result = replace(result, method=line.argument.lower())
+        if line := _only("configure", directives):
+            try:
+                source = read_source(self.folder / line.argument, "configuration file")
+            except ProppaError as error:
+                raise line.place.error(str(error)) from None
+            new, old = parse_configuration(source), self.configuration
+            merged = Configuration({**old.options, **new.options}, {**old.proposals, **new.proposals})
+            result = replace(result, configuration=merged)
+        return result
+
+    @property
+    def obs_noise(self) -> float | None:
+        """The `infer` line settles the noise, as it does in the original ProPPA."""
+        if self.method in _NOISE_FREE_METHODS:
+            return None
+        default = 1.0 if self.method in _NOISY_METHODS else None
+        return self.configuration.options.get("obs_noise", default) or None
+
+    def settings(self, uncertain: Iterable[str]) -> Settings:
+        options, proposals = self.configuration.options, self.configuration.proposals
+        for name, (_, place) in proposals.items():
+            # A parameter that has been fixed keeps its line, so one file serves a model and its variants.
+            if name not in self.definitions:
+                raise place.error(f"The model has no parameter '{name}'. {suggestion(name, uncertain)}")
+        return Settings(
+            data=self.data,
+            method=self.method,
+            n_samples=int(options["n_samples"]) if "n_samples" in options else None,
+            eps=options.get("eps"),
+            proposals={name: proposals[name][0] for name in uncertain if name in proposals},
+        )
+
+
+def _of_kind(kind: type[_Statement], statements: Iterable[syntax.Node]) -> list[_Statement]:
+    return [statement for statement in statements if isinstance(statement, kind)]
+
+
+def _by_name(statements: Iterable[_Named], what: str) -> dict[str, _Named]:
+    found: dict[str, _Named] = {}
+    for statement in statements:
+        first = found.setdefault(statement.name, statement)
+        if first is not statement:
+            raise statement.place.error(
+                f"{what} '{statement.name}' is already defined ({first.place}). Rename or remove one."
+            )
+    return found
+
+
+def _only(keyword: str, directives: Iterable[syntax.Directive]) -> syntax.Directive | None:
+    lines = [line for line in directives if line.keyword == keyword]
+    if len(lines) > 1:
+        raise lines[1].place.error(f"Line {lines[0].place.line} already has '{keyword}'. Remove one.")
+    return lines[0] if lines else None
+
+
+def _with_measures(
+    old: Iterable[syntax.Measurement], new: Sequence[syntax.Measurement]
+) -> tuple[syntax.Measurement, ...]:
+    taken: dict[str, Place] = {}
+    for column in (column for measure in new for column in measure.columns):
+        if column.name in taken:
+            raise column.place.error(
+                f"'{column.name}' is already measured ({taken[column.name]}). Remove one."
+            )
+        taken[column.name] = column.place
+    kept = (
+        replace(measure, columns=tuple(column for column in measure.columns if column.name not in taken))
+        for measure in old
+    )
+    return (*(measure for measure in kept if measure.columns), *new)

@@ -1,0 +1,120 @@
+"""Expressions, reactions and distributions as model text."""
+
+from collections.abc import Mapping
+from enum import IntEnum
+
+import sympy
+from numpyro.distributions import Distribution
+
+from proppa_jax.network import priors
+from proppa_jax.network.expressions import TIME, Expr, as_written
+from proppa_jax.network.network import Random, Reaction
+
+_FUNCTION_NAMES = {sympy.ceiling: "ceil", sympy.Abs: "abs", sympy.Min: "min", sympy.Max: "max"}
+
+
+class _Binding(IntEnum):
+    SUM = 0
+    PRODUCT = 1
+    POWER = 2
+    ATOM = 3
+
+
+def expression_text(expression: Expr) -> str:
+    with as_written():
+        return _text(sympy.S(expression) if isinstance(expression, int | float) else expression, _Binding.SUM)
+
+
+def reaction_text(reaction: Reaction) -> str:
+    def side(species: Mapping[str, int]) -> str:
+        return " + ".join(name if count == 1 else f"{count} {name}" for name, count in species.items())
+
+    return f"{side(reaction.reactants)} -> {side(reaction.products)}".strip()
+
+
+def random_text(random: Random) -> str:
+    # The columns that Distance compares stand on the left of its measure.
+    arguments = random.arguments[:1] if random.family == "Distance" else random.arguments
+    return f"{random.family}({', '.join(map(expression_text, arguments))})"
+
+
+def prior_text(distribution: Distribution) -> str:
+    """A family that the language lacks goes by its NumPyro name."""
+    base = priors.untruncated(distribution)
+    if base is not distribution:
+        low, high = map(number_text, priors.bounds(distribution))
+        return f"{prior_text(base)} in [{low}, {high}]"
+    if written := priors.family_and_arguments(distribution):
+        return f"{written[0]}({', '.join(map(number_text, written[1]))})"
+    arguments = (f"{name}={value}" for name, value in distribution.get_args().items())
+    return f"{type(distribution).__name__}({', '.join(arguments)})"
+
+
+def number_text(value: float) -> str:
+    """The shortest text that reads back as the same float."""
+    return repr(float(value)).removesuffix(".0")
+
+
+def _text(node: Expr, needed: _Binding) -> str:
+    text, binding = _text_and_binding(node)
+    return text if binding >= needed else f"({text})"
+
+
+def _text_and_binding(node: Expr) -> tuple[str, _Binding]:
+    if node.is_Symbol:
+        return "time" if node.name == TIME else node.name, _Binding.ATOM
+    if _is_negative(node):
+        return f"-{_text(-node, _Binding.PRODUCT)}", _Binding.SUM
+    if node.is_Add:
+        return _sum(node), _Binding.SUM
+    if node.is_Mul or (node.is_Rational and node.q != 1) or _is_divisor(node):
+        return _quotient(node), _Binding.PRODUCT
+    if node.is_Atom:
+        return number_text(node), _Binding.ATOM
+    if node.is_Pow:
+        if node.exp == sympy.S.Half:
+            return f"sqrt({_text(node.base, _Binding.SUM)})", _Binding.ATOM
+        return f"{_text(node.base, _Binding.ATOM)} ** {_text(node.exp, _Binding.ATOM)}", _Binding.POWER
+    if isinstance(node, sympy.Heaviside):
+        return f"H({_text(node.args[0], _Binding.SUM)})", _Binding.ATOM
+    arguments = ", ".join(_text(argument, _Binding.SUM) for argument in node.args)
+    return f"{_FUNCTION_NAMES.get(node.func, node.func.__name__)}({arguments})", _Binding.ATOM
+
+
+def _is_negative(node: Expr) -> bool:
+    return bool(node.as_coeff_Mul()[0].is_negative)
+
+
+def _is_divisor(node: Expr) -> bool:
+    return bool(node.is_Pow and node.exp.is_Number and node.exp.is_negative)
+
+
+def _sum(node: Expr) -> str:
+    first, *others = sorted(node.args, key=lambda term: (_is_negative(term), bool(term.is_Number)))
+    signed = (
+        f" - {_text(-term, _Binding.PRODUCT)}" if _is_negative(term) else f" + {_text(term, _Binding.SUM)}"
+        for term in others
+    )
+    return _text(first, _Binding.SUM) + "".join(signed)
+
+
+def _quotient(node: Expr) -> str:
+    above, below = [], []
+    for factor in sorted(sympy.Mul.make_args(node), key=_factor_order):
+        if factor.is_Rational:
+            above += [str(factor.p)] if factor.p != 1 else []
+            below += [str(factor.q)] if factor.q != 1 else []
+        elif _is_divisor(factor):
+            below.append(_text(sympy.Pow(factor.base, -factor.exp), _Binding.POWER))
+        else:
+            above.append(_text(factor, _Binding.POWER))
+    numerator = " * ".join(above) or "1"
+    if len(below) > 1:
+        return f"{numerator} / ({' * '.join(below)})"
+    return " / ".join([numerator, *below])
+
+
+def _factor_order(factor: Expr) -> tuple[bool, bool, bool]:
+    """Numbers, then rate constants, which by custom are in lower case, then species, then the rest."""
+    base = factor.base if factor.is_Pow else factor
+    return not factor.is_Number, not base.is_Symbol, bool(base.is_Symbol and base.name[0].isupper())
