@@ -16,7 +16,7 @@ from proppa_jax.formats.description import Description
 from proppa_jax.formats.parser import parse_equation, parse_value
 from proppa_jax.formats.source import Place, Source, source_of
 from proppa_jax.formats.syntax import Role
-from proppa_jax.network.priors import in_full_precision
+from proppa_jax.network.priors import adopted
 
 _NAME = re.compile(r"[^\W\d]\w*(:\w+)*")
 _EXAMPLES = {
@@ -88,9 +88,10 @@ def _value(value: Any, place: Place, known: Collection[str]) -> syntax.Node:
     if isinstance(value, str):
         return parse_value(source_of(place.source.name, value), known)
     if isinstance(value, Distribution):
-        if value.shape():
-            raise place.error(f"This distribution has shape {value.shape()}. Give each name a scalar one.")
-        return syntax.Given(place, in_full_precision(value))
+        try:
+            return syntax.Given(place, adopted(value))
+        except ProppaError as error:
+            raise place.error(str(error)) from None
     number = _scalar(value)
     if number is None:
         raise place.error(

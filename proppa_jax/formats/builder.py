@@ -98,7 +98,7 @@ class _Builder:
         for name, law in laws.items():
             if name not in used:
                 raise law.place.error(
-                    f"No species takes part in '{name}'. Give one a role, as in 'X = {name} <<;', or remove it."
+                    f"No species takes part in '{name}'. Remove it, or add a role: 'X = {name} <<;'."
                 )
 
     def name_variants(self, reaction: str) -> dict[str, tuple[str, ...]]:
@@ -146,7 +146,7 @@ class _Builder:
         if value is None:
             varying = next(name for name in sources if name not in (*self.values, *self.outline.definitions))
             raise node.place.error(
-                f"Only numbers and fixed constants may set {purpose}, and '{_spelling(varying)}' is not fixed."
+                f"Only numbers and constants may set {purpose}, and '{_spelling(varying)}' is not fixed."
             )
         for name in sources:
             self.structural.setdefault(name, purpose)

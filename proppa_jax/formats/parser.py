@@ -59,7 +59,7 @@ def _parse(source: Source, start: str, known: Collection[str]) -> Any:
         for token in parser.lexer_thread.lex(parser.parser_state):
             if token.type in ("OTHER_KEYWORD", "DIRECTIVE"):
                 keyword = re.split(r"\W", token)[0]
-                if keyword not in DIRECTIVES:
+                if token.type == "OTHER_KEYWORD" or keyword not in DIRECTIVES:
                     raise unknown_statement(Place(source, token.start_pos or 0), keyword)
             parser.feed_token(token)
             read.append(token)

@@ -21,7 +21,8 @@ def plain_factors(reactions: Iterable[Reaction], definitions: Mapping[str, Expr]
     through: dict[str, tuple[set[str], bool]] = {}
 
     def factors_and_sign(expression: Expr) -> tuple[set[str], bool]:
-        names, negative = set(), False
+        names: set[str] = set()
+        negative = False
         for factor in sympy.Mul.make_args(expression):
             if factor.is_Symbol:
                 inner, inner_negative = through.get(factor.name, ({factor.name}, False))

@@ -56,7 +56,7 @@ class Family:
                 raise ProppaError(f"In {signature}, {name} must be {wanted}, not {value:g}.")
         if known.get("low", -math.inf) >= known.get("high", math.inf):
             raise ProppaError(
-                f"In {signature}, low must be below high, but they are {known['low']:g} and {known['high']:g}."
+                f"In {signature}, low must be below high, not {known['low']:g} and {known['high']:g}."
             )
 
 
@@ -119,11 +119,20 @@ def family_and_arguments(prior: Distribution) -> tuple[str, tuple[float, ...]] |
     return None
 
 
-def in_full_precision(prior: Distribution) -> Distribution:
-    """A user's prior, rebuilt if NumPyro rounded what it derives from the arguments to 32 bits."""
-    rounded = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(prior))
-    written = family_and_arguments(prior) if rounded else None
-    return prior if written is None else exact_distribution(written[0], *written[1])
+def adopted(prior: Distribution) -> Distribution:
+    """A user's prior, checked, and rebuilt if NumPyro rounded what it derives from the arguments."""
+    if prior.shape():
+        raise ProppaError(f"This distribution has shape {prior.shape()}. Give each name a scalar one.")
+    try:
+        written = family_and_arguments(prior)
+    except jax.errors.ConcretizationTypeError:
+        raise ProppaError("This distribution has traced arguments. Sample it, and pass params.") from None
+    if written is None:
+        return prior
+    family, arguments = written
+    FAMILIES[family].check(arguments)
+    derived_by_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(prior))
+    return exact_distribution(family, *arguments) if derived_by_jax else prior
 
 
 def bounds(prior: Distribution) -> tuple[float, float]:
