@@ -18,13 +18,14 @@ def conservation_laws(network: Network) -> np.ndarray:
 
     It holds as many non-negative laws as are independent, with the fewest species first.
     """
-    changes, n_species = network.stoichiometry, len(network.species)
-    signed = _null_space(changes.tolist(), n_species)
-    if not signed:
+    n_species = len(network.species)
+    reduced, pivots = _exact(network.stoichiometry.tolist(), n_species).rref(method="GJ")
+    if len(pivots) == n_species:
         return np.zeros((0, n_species), dtype=np.int64)
-    candidates = sorted(_non_negative_laws(changes), key=_simplest_first) + sorted(
-        signed, key=_simplest_first
-    )
+    signed = _whole_rows(reduced.nullspace_from_rref(pivots))
+    # The reduced rows say the same as the reactions, and leave far fewer candidates along the way.
+    non_negative = _non_negative_laws(_whole_rows(reduced), n_species)
+    candidates = sorted(non_negative, key=_simplest_first) + sorted(signed, key=_simplest_first)
     _, independent = _exact(candidates, n_species).transpose().rref()
     return np.array([candidates[index] for index in independent], dtype=np.int64)
 
@@ -34,13 +35,14 @@ def _exact(rows: list[list[int]], width: int) -> DomainMatrix:
     return DomainMatrix(entries, (len(rows), width), sympy.QQ)
 
 
-def _null_space(rows: list[list[int]], width: int) -> list[list[int]]:
-    laws = []
-    for fractions in _exact(rows, width).nullspace().to_list():
+def _whole_rows(matrix: DomainMatrix) -> list[list[int]]:
+    """The rows that are not zero, each scaled to whole numbers that start with a positive one."""
+    rows = []
+    for fractions in filter(any, matrix.to_list()):
         scale = math.lcm(*(int(weight.denominator) for weight in fractions))
         sign = 1 if next(weight for weight in fractions if weight) > 0 else -1
-        laws.append(_reduced([sign * int(weight * scale) for weight in fractions]))
-    return laws
+        rows.append(_reduced([sign * int(weight * scale) for weight in fractions]))
+    return rows
 
 
 def _reduced(weights: list[int]) -> list[int]:
@@ -53,13 +55,12 @@ def _simplest_first(law: list[int]) -> tuple[int, list[int]]:
     return len(members), members
 
 
-def _non_negative_laws(changes: np.ndarray) -> list[list[int]]:
-    """Farkas's algorithm: cancel one reaction at a time, keeping the sums of minimal support."""
-    n_species = changes.shape[1]
+def _non_negative_laws(changes: list[list[int]], n_species: int) -> list[list[int]]:
+    """Farkas's algorithm: cancel one change at a time, keeping the sums of minimal support."""
     # Each candidate is filed under its support, a bit for each species.
     laws = {1 << index: [int(other == index) for other in range(n_species)] for index in range(n_species)}
     for change in changes:
-        touched = [(index, int(change[index])) for index in np.flatnonzero(change)]
+        touched = [(index, step) for index, step in enumerate(change) if step]
         effect = {support: sum(law[index] * step for index, step in touched) for support, law in laws.items()}
         gaining = [support for support in laws if effect[support] > 0]
         losing = [support for support in laws if effect[support] < 0]
