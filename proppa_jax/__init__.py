@@ -7,7 +7,8 @@ from proppa_jax.errors import ProppaError, ProppaWarning
 
 if TYPE_CHECKING:
     from proppa_jax.api.data import read_data
-    from proppa_jax.api.infer import infer, summary
+    from proppa_jax.api.infer import infer
+    from proppa_jax.api.summary import summary
     from proppa_jax.api.model import Model, load, parse
     from proppa_jax.api.predict import predict
     from proppa_jax.api.simulate import simulate, simulator
@@ -24,7 +25,7 @@ _HOMES = {
     "read_data": "api.data",
     "simulate": "api.simulate",
     "simulator": "api.simulate",
-    "summary": "api.infer",
+    "summary": "api.summary",
 }
 
 __all__ = [

@@ -10,6 +10,10 @@ class ProppaError(ValueError):
     """Bad input: a model, data or an argument that cannot be used as given."""
 
 
+class RunError(ProppaError):
+    """The input was valid, but the run gave no result."""
+
+
 class ProppaWarning(UserWarning):
     """Something that a user should know about a result, such as paths that failed."""
 

@@ -4,13 +4,13 @@ import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import sympy
 from sympy.core.parameters import distribute
 
-Expr = sympy.Expr
+Expr: TypeAlias = sympy.Expr
 
 # No identifier can spell this name, so a model is free to define its own `time`.
 TIME = "time()"

@@ -1,0 +1,114 @@
+"""The ABC methods of `infer`: their options, and the account that they give of a run."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from proppa_jax.api import arguments
+from proppa_jax.api.simulate import simulation_options
+from proppa_jax.errors import ProppaError
+from proppa_jax.formats.settings import Settings
+from proppa_jax.inference.abc import driver
+from proppa_jax.inference.abc.comparison import Comparison, RowComparison, SummaryComparison
+from proppa_jax.inference.abc.goal import Goal, Sample
+from proppa_jax.inference.abc.trials import Problem, Trials
+from proppa_jax.inference.posterior import Result
+from proppa_jax.inference.progress import Bar
+from proppa_jax.inference.space import ParameterSpace
+from proppa_jax.network.network import Network
+from proppa_jax.network.observations import Observations
+from proppa_jax.simulation.failures import count_failures, failure_text
+from proppa_jax.simulation.uncertainty import check_fixed_starts
+
+_LEAST_BUDGET, _BUDGET_PER_DRAW = 10**7, 10**4
+_N_PARTICLES = 2000
+
+
+def fit_by_abc(
+    network: Network,
+    data: Observations,
+    settings: Settings,
+    seed: int,
+    bar: Bar,
+    *,
+    eps: float | str | None = None,
+    max_simulations: int | None = None,
+    summary: Callable[..., Any] | None = None,
+    distance: Callable[..., Any] | None = None,
+    min_acceptance: float = 0.002,
+    n_particles: int | None = None,
+    n_chains: int | None = None,
+    max_events: int | None = None,
+    precision: str = "double",
+    executor: str = "auto",
+) -> Result:
+    assert settings.method is not None
+    assert settings.n_samples is not None
+    budget = arguments.optional_whole_number("max_simulations", max_simulations)
+    budget = budget or max(_LEAST_BUDGET, _BUDGET_PER_DRAW * settings.n_samples)
+    eps = settings.eps if eps is None else None if eps == "auto" else arguments.real_number("eps", eps, 0, np.inf)
+    goal = Goal(
+        n_samples=settings.n_samples,
+        eps=eps,
+        min_acceptance=arguments.real_number("min_acceptance", min_acceptance, 1e-12, 1),
+        n_particles=arguments.optional_whole_number("n_particles", n_particles, least=2)
+        or min(_N_PARTICLES, max(budget // 50, 10)),
+        n_chains=arguments.optional_whole_number("n_chains", n_chains),
+        proposals=settings.proposals,
+    )
+    max_events = arguments.optional_whole_number("max_events", max_events)
+    for name, function in (("summary", summary), ("distance", distance)):
+        if function is not None and not callable(function):
+            raise ProppaError(f"{name} must be a function written with jax.numpy; found {function!r}.")
+    check_fixed_starts(network, data.constants, data.starts)
+    options = simulation_options(precision=precision, executor=executor)
+    comparison: Comparison = (
+        SummaryComparison(network, data, options, summary, distance)
+        if summary or distance
+        else RowComparison(network, data, options)
+    )
+    problem = Problem(ParameterSpace(network.priors), comparison, partial(count_failures, network))
+    return _result(goal, *driver.run(settings.method, problem, goal, seed, budget, max_events, bar))
+
+
+def _result(goal: Goal, sample: Sample, trials: Trials) -> Result:
+    threshold = float(sample.threshold) if sample.threshold > np.finfo(float).tiny else 0.0
+    problems, notices = [], []
+    if goal.eps is not None and not sample.complete and threshold > goal.eps:
+        problems.append(
+            f"The threshold eps = {goal.eps:g} was not reached, because {sample.stopped}. "
+            f"The draws are for a threshold of {threshold:.4g}."
+        )
+    elif not sample.complete:
+        problems.append(f"The draws are worth fewer than the {goal.n_samples:,} asked for, because {sample.stopped}.")
+    if trials.cut_off:
+        notices.append(
+            f"{trials.cut_off.total():,} of {trials.n_simulations:,} proposals were cut off, and count as "
+            f"rejected: {failure_text(trials.cut_off)}."
+        )
+    if driver.cap_matters(sample, trials):
+        problems.append("Accepted paths come near the cap on events, which may bias the draws. Raise max_events.")
+    scaled = goal.eps is None and trials.weights.size > 0
+    return Result(
+        points=sample.draws.points.reshape(sample.n_chains, -1, sample.draws.points.shape[1]),
+        statistics={"distance": sample.draws.distances.reshape(sample.n_chains, -1)},
+        attrs={
+            "eps": threshold,
+            "acceptance_rate": float(sample.acceptance_rate),
+            "stopped_because": sample.stopped,
+            "n_simulations": trials.n_simulations,
+            "n_cut_off": trials.cut_off.total(),
+            "max_events": trials.max_events,
+            "executor": trials.problem.comparison.executor,
+            **({"scales": 1 / trials.weights} if scaled else {}),
+            **sample.details,
+        },
+        report=(
+            f"{trials.n_simulations:,} simulations; threshold {threshold:.4g}{' in scaled units' if scaled else ''}, "
+            f"with {sample.acceptance_rate:.2%} accepted. It stopped because {sample.stopped}."
+        ),
+        notices=notices,
+        problems=problems,
+    )

@@ -1,0 +1,78 @@
+"""Driving compiled batches from the host: their sizes, their compilation, and Ctrl-C."""
+
+import concurrent.futures as futures
+import ctypes
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Every vector kernel watches this byte, and fails when it is set.
+INTERRUPT_FLAG = ctypes.c_byte(0)
+
+_POLL_SECONDS = 0.1
+_GRACE_SECONDS = 1.0
+
+# A batch is padded to one of a few sizes, so that most new path counts need no compiling.
+_BATCH_SIZES = (16, 256, 4096, 32768)
+_BATCH_BYTES = 16 << 20
+
+
+def batch_size(n_wanted: int, bytes_each: int) -> int:
+    """The size of the batches that serve `n_wanted` paths."""
+    affordable = max(_BATCH_SIZES[0], 1 << (_BATCH_BYTES // bytes_each).bit_length())
+    return min(affordable, next((size for size in _BATCH_SIZES if size >= n_wanted), _BATCH_SIZES[-1]))
+
+
+class Compiled:
+    """As `jax.jit`, but compiled on the calling thread, so that other threads only ever run it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = jax.jit(function)
+        self._versions: dict[Any, jax.stages.Compiled] = {}
+
+    def for_arguments(self, *arguments: Any) -> jax.stages.Compiled:
+        leaves, structure = jax.tree.flatten(arguments)
+        signature = (structure, *((np.shape(leaf), np.result_type(leaf)) for leaf in leaves))
+        if signature not in self._versions:
+            self._versions[signature] = self._function.lower(*arguments).compile()
+        return self._versions[signature]
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Run it within reach of Ctrl-C."""
+        compiled = self.for_arguments(*arguments)
+        return interruptibly(lambda given: compiled(*given), [arguments])[0]
+
+
+def interruptibly(function: Callable[[Item], Result], items: Iterable[Item], n_threads: int = 1) -> list[Result]:
+    """Apply a function that runs compiled code to each item, while this thread stays free for Ctrl-C.
+
+    Vector kernels stop at once. XLA's own loops cannot be stopped, and finish their batch unattended.
+    """
+
+    def apply(item: Item) -> Result:
+        with jax.enable_x64():  # threads do not inherit it
+            return jax.block_until_ready(function(item))
+
+    pool = futures.ThreadPoolExecutor(n_threads)
+    tasks: list[futures.Future[Result]] = []
+    try:
+        tasks.extend(pool.submit(apply, item) for item in items)
+        for task in tasks:
+            while not futures.wait([task], _POLL_SECONDS).done:
+                pass
+            task.result()
+        return [task.result() for task in tasks]
+    except KeyboardInterrupt:
+        try:
+            INTERRUPT_FLAG.value = 1
+            futures.wait([task for task in reversed(tasks) if not task.cancel()], _GRACE_SECONDS)
+        finally:
+            INTERRUPT_FLAG.value = 0
+        raise
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,86 @@
+"""Compile a program for this CPU, and register it with JAX."""
+
+import ctypes
+import hashlib
+import platform
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import jax
+import llvmlite.binding as llvm
+
+from proppa_jax.executors.host import INTERRUPT_FLAG
+from proppa_jax.executors.program import Traced
+from proppa_jax.executors.vector import handler
+from proppa_jax.executors.vector.lanes import Layout
+from proppa_jax.executors.vector.primitives import UnsupportedError
+
+# By target name. XLA may call a kernel until the process ends, so no engine is ever freed.
+_ENGINES: dict[str, llvm.ExecutionEngine] = {}
+_COMPILING = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Kernel:
+    program: Traced
+    target: str
+
+    def __call__(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        return list(jax.ffi.ffi_call(self.target, self.program.output_shapes(operands))(*operands))
+
+
+def compile_kernel(program: Traced, layout: Layout | None = None) -> Kernel:
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        raise UnsupportedError(f"{platform.system()} on {platform.machine()}")
+    code = str(handler.build_module(program, layout or _layout_for(program)))
+    # A name that depends only on the code keeps JAX's persistent cache valid.
+    target = f"proppa_jax_{hashlib.sha256(code.encode()).hexdigest()[:32]}"
+    with _COMPILING:
+        if target not in _ENGINES:
+            engine = _compile(code)
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))  # not even when the interpreter shuts down
+            _register(target, engine.get_function_address(handler.HANDLER))
+            _ENGINES[target] = engine
+    return Kernel(program, target)
+
+
+def _layout_for(program: Traced) -> Layout:
+    features = _host_features()
+    return Layout(width=8 if features.get("avx512f") else 4 if features.get("avx2") else 2, n_vectors=2)
+
+
+@cache
+def _host_features() -> llvm.FeatureMap:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    llvm.add_symbol(handler.INTERRUPT, ctypes.addressof(INTERRUPT_FLAG))
+    return llvm.get_host_cpu_features()
+
+
+def _compile(code: str) -> llvm.ExecutionEngine:
+    features = _host_features().flatten()
+    machine = llvm.Target.from_default_triple().create_target_machine(
+        cpu=llvm.get_host_cpu_name(), features=features, opt=2, jit=True
+    )
+    module = llvm.parse_assembly(code, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    # The code is vectorised already, and unrolling it only lengthens compilation.
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    engine = llvm.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    return engine
+
+
+def _register(target: str, address: int) -> None:
+    # With the back end running, a refusal is raised here. Before that, it would stop the back end starting.
+    try:
+        jax.devices("cpu")
+        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(ctypes.c_void_p(address)), platform="cpu")
+    except RuntimeError as refusal:
+        raise UnsupportedError(f"this JAX refuses the kernel: {refusal}") from refusal

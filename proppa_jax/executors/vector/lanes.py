@@ -1,0 +1,200 @@
+"""The loop that one thread runs.
+
+Vector code steps all lanes until one falls due. Scalar code then serves that lane: it visits the rows
+that the path has passed, and refills the lane once the path is over.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from llvmlite import ir
+
+from proppa_jax.executors.program import Traced, changed_leaves
+from proppa_jax.executors.vector.ir import BIT, BYTE, INT64, Builder, scalar_type
+from proppa_jax.executors.vector.primitives import Lowering
+
+_TIME = ir.DoubleType()
+_VECTOR_ALIGNMENT = 64
+# How many steps may pass between two looks at the interrupt flag.
+_STEPS_PER_POLL = 1 << 12
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One step depends on the last, so a core needs several independent vectors to stay busy."""
+
+    width: int
+    n_vectors: int
+
+    @property
+    def n_lanes(self) -> int:
+        return self.width * self.n_vectors
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A batch as the emitted code sees it. Buffers are in the order of `Traced.output_shapes`."""
+
+    n_paths: ir.Value
+    n_rows: ir.Value
+    n_lanes: ir.Value  # how many of its lanes a thread may fill
+    block: ir.Value  # how many paths a thread claims at a time
+    unclaimed: ir.Value  # the address of the first path that no thread has claimed
+    interrupt: ir.Value  # the address of a byte that is set to abandon the batch
+    operands: Sequence[ir.Value]
+    strides: Sequence[ir.Value]  # elements from one path to the next, or 0 where all share an operand
+    outputs: Sequence[ir.Value]
+
+
+class LaneLoop:
+    def __init__(self, builder: Builder, program: Traced, layout: Layout, batch: Batch) -> None:
+        self.builder, self.program, self.layout, self.batch = builder, program, layout, batch
+        self.scalar = Lowering(builder)
+        self.types = [self.scalar.type(dtype) for dtype in program.state_types]
+
+        def per_lane() -> ir.Value:
+            memory = builder.reserve(8 * layout.n_lanes, _VECTOR_ALIGNMENT)
+            builder.write(memory, 0, ir.Constant(ir.VectorType(INT64, layout.n_lanes), None))
+            return memory
+
+        self.state = [per_lane() for _ in self.types]
+        self.until, self.path, self.row = per_lane(), per_lane(), per_lane()
+        self.busy = builder.variable(INT64(0))  # a bit for each lane that holds a path
+        self.next_path, self.block_end = builder.variable(INT64(0)), builder.variable(INT64(0))
+
+    def emit(self) -> ir.Value:
+        """Run paths until none is left. Returns whether the batch was abandoned."""
+        b = self.builder
+        waiting = b.variable(b.sub(b.shl(INT64(1), self.batch.n_lanes), INT64(1)))
+        with b.loop() as go_on_if:
+            with b.loop() as while_waiting:
+                lanes = waiting.get()
+                while_waiting(b.nonzero(lanes))
+                self._serve(b.intrinsic("cttz", lanes, BIT(1)))
+                waiting.set(b.and_(lanes, b.sub(lanes, INT64(1))))
+            go_on_if(b.nonzero(self.busy.get()))
+            go_on_if(b.not_(b.nonzero(b.load_atomic(self.batch.interrupt, "monotonic", 1, typ=BYTE))))
+            # A few long paths should not pay for empty vectors.
+            with b.if_else(b.nonzero(b.lshr(self.busy.get(), INT64(self.layout.width)))) as (many, few):
+                with many:
+                    waiting.set(self._step_until_due(self.layout.n_vectors))
+                with few:
+                    waiting.set(self._step_until_due(1))
+        return b.nonzero(self.busy.get())
+
+    def _step_until_due(self, n_vectors: int) -> ir.Value:
+        """The hot loop. Returns a bit for each lane that has fallen due."""
+        b, width, busy = self.builder, self.layout.width, self.busy.get()
+        moving = changed_leaves(self.program.step, len(self.types))
+        vectors = []
+        for first in range(0, n_vectors * width, width):
+            active = b.bitcast(b.trunc(b.lshr(busy, INT64(first)), ir.IntType(width)), ir.VectorType(BIT, width))
+            state = [
+                b.variable(b.read(memory, first, ir.VectorType(of, width)))
+                for memory, of in zip(self.state, self.types, strict=True)
+            ]
+            until = b.read(self.until, first, ir.VectorType(_TIME, width))
+            vectors.append((first, Lowering(b, width, active), state, until))
+
+        fuel = b.variable(INT64(_STEPS_PER_POLL))
+        with b.loop() as go_on_if:
+            due = INT64(0)
+            for first, lowering, state, until in vectors:
+                stepped = lowering.call(self.program.step, [*(leaf.get() for leaf in state), until])
+                for place in moving:
+                    state[place].set(stepped[place])
+                [mask] = lowering.call(self.program.due, [*stepped, until])
+                due = b.or_(due, b.shl(b.lane_bits(mask), INT64(first)))
+            due = b.and_(due, busy)
+            go_on_if(b.not_(b.nonzero(due)))
+            fuel.set(b.sub(fuel.get(), INT64(1)))
+            go_on_if(b.nonzero(fuel.get()))
+
+        for first, _, state, _ in vectors:
+            for place in moving:
+                b.write(self.state[place], first, state[place].get())
+        return due
+
+    def _serve(self, lane: ir.Value) -> None:
+        """Leave a lane with a path that is ready to step, or idle if there are none left."""
+        b, bit = self.builder, self.builder.shl(INT64(1), lane)
+
+        def occupied() -> ir.Value:
+            return b.nonzero(b.and_(self.busy.get(), bit))
+
+        with b.loop() as go_on_if:
+            with b.if_then(occupied()), b.if_then(self._visit(lane)):
+                self._finish(lane)
+                self.busy.set(b.xor(self.busy.get(), bit))
+            with b.if_then(b.not_(occupied())):
+                path = self._claim()
+                go_on_if(b.icmp_signed("<", path, self.batch.n_paths))
+                self._begin(lane, path)
+                self.busy.set(b.or_(self.busy.get(), bit))
+            until = self._cell(self.program.n_inputs, lane, _TIME)
+            b.write(self.until, lane, until)
+            go_on_if(self.scalar.call(self.program.due, [*self._state_of(lane), until])[0])
+
+    def _claim(self) -> ir.Value:
+        b = self.builder
+        with b.if_then(b.icmp_signed("==", self.next_path.get(), self.block_end.get())):
+            first = b.atomic_rmw("add", self.batch.unclaimed, self.batch.block, "monotonic")
+            self.next_path.set(first)
+            self.block_end.set(b.add(first, self.batch.block))
+        path = self.next_path.get()
+        self.next_path.set(b.add(path, INT64(1)))
+        return path
+
+    def _begin(self, lane: ir.Value, path: ir.Value) -> None:
+        b, batch = self.builder, self.batch
+        inputs = [
+            b.read(batch.operands[place], b.mul(path, batch.strides[place]), self.scalar.type(aval.dtype))
+            for place, aval in enumerate(self.program.begin.in_avals)
+        ]
+        for memory, value in zip(self.state, self.scalar.call(self.program.begin, inputs), strict=True):
+            b.write(memory, lane, value)
+        b.write(self.path, lane, path)
+        b.write(self.row, lane, INT64(0))
+
+    def _visit(self, lane: ir.Value) -> ir.Value:
+        """Visit the lane's next row. Returns whether its path is over."""
+        b, program = self.builder, self.program
+        path, row = b.read(self.path, lane, INT64), b.read(self.row, lane, INT64)
+        cells = [
+            self._cell(place, lane, self.scalar.type(aval.dtype))
+            for place, aval in enumerate(program.visit.in_avals[len(self.types) :], program.n_inputs)
+        ]
+        visited = self.scalar.call(program.visit, [*self._state_of(lane), *cells])
+        state, groups, stop = program.split_visit(visited)
+        self._record(path, row, groups)
+        for place in changed_leaves(program.visit, len(self.types)):
+            b.write(self.state[place], lane, state[place])
+        next_row = b.add(row, INT64(1))
+        b.write(self.row, lane, b.select(stop, row, next_row))  # `_finish` blanks the records from here
+        return b.or_(stop, b.icmp_signed("==", next_row, self.batch.n_rows))
+
+    def _finish(self, lane: ir.Value) -> None:
+        b, groups = self.builder, self.program.groups
+        path = b.read(self.path, lane, INT64)
+        with b.count(b.read(self.row, lane, INT64), self.batch.n_rows) as row:
+            self._record(path, row, [[scalar_type(dtype)(np.nan)] * size for size, dtype in groups])
+        results = self.scalar.call(self.program.finish, self._state_of(lane))
+        for output, result in zip(self.batch.outputs[len(groups) :], results, strict=True):
+            b.write(output, path, result)
+
+    def _record(self, path: ir.Value, row: ir.Value, groups: Sequence[Sequence[ir.Value]]) -> None:
+        b = self.builder
+        place = b.add(b.mul(path, self.batch.n_rows), row)
+        for output, group in zip(self.batch.outputs, groups, strict=False):
+            start = b.offset(output, b.mul(place, INT64(len(group))), group[0].type)
+            for member, value in enumerate(group):
+                b.write(start, member, value)
+
+    def _cell(self, operand: int, lane: ir.Value, of: ir.Type) -> ir.Value:
+        b = self.builder
+        start = b.mul(b.read(self.path, lane, INT64), self.batch.strides[operand])
+        return b.read(self.batch.operands[operand], b.add(start, b.read(self.row, lane, INT64)), of)
+
+    def _state_of(self, lane: ir.Value) -> list[ir.Value]:
+        return [self.builder.read(memory, lane, of) for memory, of in zip(self.state, self.types, strict=True)]

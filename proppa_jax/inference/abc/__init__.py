@@ -1,0 +1,1 @@
+"""Approximate Bayesian computation: keep the parameters whose simulations come close to the data."""

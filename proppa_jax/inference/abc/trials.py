@@ -1,0 +1,142 @@
+"""Batches of trials on the device, with the account of what they cost and which were cut off."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from proppa_jax.errors import RunError
+from proppa_jax.executors.host import Compiled, batch_size
+from proppa_jax.inference.abc.comparison import Comparison
+from proppa_jax.inference.progress import Bar
+from proppa_jax.inference.space import ParameterSpace
+from proppa_jax.simulation.failures import failure_text
+from proppa_jax.simulation.generator import path_seeds, scramble
+from proppa_jax.simulation.status import Status
+
+_PILOT_SIZE = 256
+# If this many trials fail before one succeeds, the model cannot be simulated.
+_PATIENCE = 4096
+
+
+class Particles(NamedTuple):
+    points: np.ndarray  # (particle, parameter)
+    distances: np.ndarray
+    n_events: np.ndarray
+
+    def __getitem__(self, which: Any) -> "Particles":  # type: ignore[override]
+        return Particles(*(field[which] for field in self))
+
+    @property
+    def size(self) -> int:
+        return len(self.distances)
+
+    @staticmethod
+    def joined(parts: Iterable["Particles"]) -> "Particles":
+        return Particles(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+class Prior(NamedTuple):
+    """A proposal is a tree of arrays with a `draw`, which returns a point and whether to simulate it."""
+
+    def draw(self, space: ParameterSpace, seed: jax.Array, lane: jax.Array) -> tuple[jax.Array, Any]:
+        return space.draw(seed), True
+
+
+class Problem:
+    """The compiled functions of one model and data set. `describe` counts failures by their reason."""
+
+    def __init__(self, space: ParameterSpace, comparison: Comparison, describe: Callable[..., Counter[str]]) -> None:
+        self.space, self.comparison, self.describe = space, comparison, describe
+        self.propose = Compiled(self._propose)
+        self.measure = Compiled(self._measure)
+        self.deviations = Compiled(self._deviations)
+
+    def _propose(self, proposal: Any, seed: jax.Array, index: jax.Array, budgets: jax.Array) -> tuple[Any, ...]:
+        seeds = path_seeds(seed, index)
+        draw = jax.vmap(lambda seed, lane: proposal.draw(self.space, seed, lane))
+        points, wanted = draw(scramble(~seeds), index - index[0])
+        return seeds, points, jnp.where(wanted, budgets, -1)
+
+    def _measure(self, seeds: Any, points: Any, budgets: Any, threshold: Any, weights: Any) -> Any:
+        def one(seed: jax.Array, point: jax.Array, budget: jax.Array) -> Any:
+            return self.comparison.distance(seed, self.space.named(point), budget, threshold, weights)
+
+        return jax.vmap(one)(seeds, points, budgets)
+
+    def _deviations(self, seeds: Any, points: Any, budgets: Any) -> jax.Array:
+        return jax.vmap(self.comparison.deviations)(seeds, jax.vmap(self.space.named)(points), budgets)
+
+
+class Trials:
+    """One run's use of a problem. Each trial has its own stream, fixed by the seed and its number."""
+
+    def __init__(self, problem: Problem, seed: int, max_simulations: int, max_events: int, bar: Bar) -> None:
+        self.problem, self.max_simulations, self.max_events, self.bar = problem, max_simulations, max_events, bar
+        self.rng = np.random.default_rng(seed)
+        self.weights = np.ones(problem.comparison.n_scales)
+        self.n_simulations = self._n_proposed = 0
+        self._seed = np.uint64(seed)
+        self.forget_failures()
+
+    def forget_failures(self) -> None:
+        self.cut_off: Counter[str] = Counter()
+        self.n_over_budget = self._n_measured = 0
+
+    @property
+    def remaining(self) -> int:
+        return self.max_simulations - self.n_simulations
+
+    def batch_size(self, n_wanted: float) -> int:
+        return batch_size(int(n_wanted), self.problem.comparison.bytes_per_trial)
+
+    def run(self, proposal: Any, n_wanted: float, threshold: float) -> Particles:
+        """One batch, of `n_wanted` trials at most. A distance is infinite unless it is below the threshold."""
+        seeds, points, budgets, n = self._propose(proposal, n_wanted)
+        measured = self.problem.measure(seeds, points, budgets, np.float64(threshold), self.weights)
+        distances, (status, n_events, culprit) = jax.tree.map(lambda array: np.asarray(array)[:n], measured)
+        simulated = np.asarray(budgets)[:n] >= 0
+        self._account(status * simulated, culprit, simulated & (status == 0) & np.isnan(distances), simulated)
+        passed = (status == 0) & (distances < threshold)
+        return Particles(np.asarray(points)[:n], np.where(passed, distances, np.inf), n_events)
+
+    def fix_scales(self) -> None:
+        """Weigh each part of the distance by the inverse of its median size under the prior."""
+        n_wanted = min(_PILOT_SIZE, self.remaining // 10)
+        if not self.weights.size or not n_wanted:
+            return
+        pilots = []
+        while (n_done := sum(map(len, pilots))) < n_wanted:
+            *batch, n = self._propose(Prior(), n_wanted - n_done)
+            pilots.append(np.asarray(self.problem.deviations(*batch))[:n])
+        self.n_simulations += n_wanted
+        for part, sizes in enumerate(np.concatenate(pilots).T):
+            sizes = sizes[np.isfinite(sizes)]
+            if sizes.any():
+                self.weights[part] = 1 / (np.median(sizes) or sizes.mean())
+
+    def report(self, fraction: float) -> None:
+        self.bar.update(fraction, f"{self.n_simulations:,} simulations")
+
+    def _propose(self, proposal: Any, n_wanted: float) -> tuple[Any, Any, Any, int]:
+        size = self.batch_size(n_wanted)
+        n = min(size, max(int(n_wanted), 1), self.remaining)
+        lanes = np.arange(size)
+        arguments = (proposal, self._seed, self._n_proposed + lanes, np.where(lanes < n, self.max_events, -1))
+        self._n_proposed += n
+        return *self.problem.propose.for_arguments(*arguments)(*arguments), n
+
+    def _account(self, status: np.ndarray, culprit: np.ndarray, undefined: np.ndarray, simulated: np.ndarray) -> None:
+        self.n_simulations += int(simulated.sum())
+        self._n_measured += int(simulated.sum())
+        self.n_over_budget += int((status == Status.EVENT_BUDGET).sum())
+        self.cut_off += self.problem.describe(status, culprit, self.max_events)
+        self.cut_off += Counter({"had an undefined distance": int(undefined.sum())})
+        if self.cut_off.total() >= max(_PATIENCE, self._n_measured):
+            raise self.failure()
+
+    def failure(self) -> RunError:
+        return RunError(f"No simulation could be compared with the data: {failure_text(self.cut_off)}.")

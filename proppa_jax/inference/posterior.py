@@ -1,0 +1,109 @@
+"""Draws as labelled arrays, and their summary."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
+
+from proppa_jax.errors import ProppaError
+from proppa_jax.network.network import Network
+from proppa_jax.network.observations import Observations
+
+_DIMS = ("chain", "draw")
+_QUANTILES = (0.05, 0.5, 0.95)
+_LARGEST_R_HAT = 1.1
+
+
+@dataclass(frozen=True)
+class Result:
+    """What every method returns."""
+
+    points: np.ndarray  # (chain, draw, parameter)
+    statistics: Mapping[str, np.ndarray]  # each (chain, draw)
+    attrs: Mapping[str, Any]
+    report: str  # how the run went, in a sentence or two
+    notices: Sequence[str]
+    problems: Sequence[str]  # the ways in which the run missed its target
+
+
+def check_names(network: Network) -> None:
+    for name in set(_DIMS) & {*network.priors, *network.derived}:
+        raise ProppaError(f"A posterior has an axis called '{name}', so rename the parameter '{name}'.")
+
+
+def per_draw(values: Mapping[str, np.ndarray]) -> xr.Dataset:
+    """Each array has axes (chain, draw)."""
+    shape = next(iter(values.values())).shape
+    coords = {name: np.arange(size) for name, size in zip(_DIMS, shape, strict=True)}
+    return xr.Dataset({name: (_DIMS, value) for name, value in values.items()}, coords)
+
+
+def posterior(network: Network, data: Observations, points: np.ndarray) -> xr.Dataset:
+    """From points (chain, draw, parameter), with what is derived from them unless it differs by series."""
+    draws = dict(zip(network.priors, np.moveaxis(points, -1, 0), strict=True))
+    with np.errstate(all="ignore"):
+        numbers = network.resolve(draws, np)
+    for name in network.derived:
+        sources = network.sources(name)
+        if sources & network.priors.keys() and not sources & data.constants.keys():
+            draws[name] = numbers[name]
+    return per_draw(draws)
+
+
+def observed_data(network: Network, data: Observations) -> xr.Dataset:
+    padding = np.arange(data.times.shape[1]) >= data.n_rows[:, None]
+    return xr.Dataset(
+        {
+            "observed": (("series", "row", "column"), data.values),
+            "start": (("series", "species"), data.starts),
+            "constants": (
+                ("constant", "series"),
+                np.array(list(data.constants.values())).reshape(len(data.constants), len(data.labels)),
+            ),
+        },
+        {
+            "time": (("series", "row"), np.where(padding, np.nan, data.times)),
+            "series": np.array(data.labels, str),
+            "column": np.array(data.columns, str),
+            "species": np.array(network.species, str),
+            "constant": np.array(list(data.constants), str),
+        },
+    )
+
+
+def summarise(draws: xr.Dataset) -> pd.DataFrame:
+    rows = {}
+    for name, variable in draws.data_vars.items():
+        values = variable.transpose(*_DIMS, ...).values.astype(float)
+        for index in np.ndindex(values.shape[2:]):
+            rows[f"{name}{list(index) or ''}"] = _summary_row(values[(..., *index)])
+    return pd.DataFrame.from_dict(rows, orient="index")
+
+
+def mixing_problems(draws: xr.Dataset) -> list[str]:
+    if draws.sizes["chain"] == 1 or draws.sizes["draw"] < 4:
+        return []
+    r_hat = summarise(draws)["r_hat"]
+    stuck = ", ".join(f"{name} ({value:.3g})" for name, value in r_hat[~(r_hat < _LARGEST_R_HAT)].items())
+    return [f"The chains have not mixed: R-hat is too high for {stuck}. Ask for more draws."] if stuck else []
+
+
+def _summary_row(values: np.ndarray) -> dict[str, float]:
+    n_chains, n_draws = values.shape
+    # Ranks make both diagnostics hold for heavy tails.
+    ranks = pd.Series(values.ravel()).rank().to_numpy().reshape(values.shape)
+    judged = n_draws >= 4 and ranks.min() < ranks.max()
+    with np.errstate(all="ignore"):
+        row = {
+            "mean": values.mean(),
+            "sd": values.std(),
+            **{f"{level:.0%}": np.quantile(values, level) for level in _QUANTILES},
+            "ess": min(abs(float(effective_sample_size(ranks))), values.size) if judged else np.nan,
+        }
+        if n_chains > 1:
+            row["r_hat"] = float(split_gelman_rubin(ranks)) if judged else np.nan
+    return row

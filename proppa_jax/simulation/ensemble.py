@@ -1,0 +1,109 @@
+"""Recorded paths: one as a pure function, or any number in batches driven from the host."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from proppa_jax.executors.host import Compiled, batch_size, interruptibly
+from proppa_jax.network.network import Network
+from proppa_jax.simulation import uncertainty
+from proppa_jax.simulation.generator import path_seeds
+from proppa_jax.simulation.observers import Recorder
+from proppa_jax.simulation.sampler import Options, PathSampler
+
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Paths:
+    """One path, or under `vmap` many. Outputs after a failure are NaN."""
+
+    counts: Any  # (time, species)
+    readings: Any  # (time, column), for the columns that are not plain counts
+    params: dict[str, Any]  # the uncertain and the given
+    status: Any
+    n_events: Any
+    culprit: Any  # the reaction with a bad propensity, or -1
+    plain: tuple[int, ...] = field(metadata={"static": True})  # the species that are columns as they stand
+
+    @property
+    def observed(self) -> Any:
+        """(time, column), in the order of the model's columns. Plain counts are not stored twice."""
+        if self.readings.shape[-1] == 0:
+            return self.counts
+        xp = np if isinstance(self.counts, np.ndarray) else jnp
+        return xp.concatenate([self.readings, self.counts[..., np.array(self.plain, int)]], axis=-1)
+
+
+class Ensemble:
+    def __init__(self, network: Network, options: Options, redrawn: tuple[str, ...]) -> None:
+        self._network, self._redrawn = network, redrawn
+        plain = [] if network.obs_noise else [name for name in network.species if name not in network.measured]
+        self._plain = tuple(map(network.species.index, plain))
+        recorder = Recorder(network, network.species, [name for name in network.columns if name not in plain])
+        self._sampler = PathSampler(network, recorder, options, redrawn)
+        self._compiled_batch = Compiled(self._batch)
+        self.executor = self._sampler.executor
+
+    def path(self, seed: Any, params: Mapping[str, Any], times: Any, max_events: Any) -> Paths:
+        numbers = uncertainty.complete(self._network, params, seed)
+        records, ending, _ = self._sampler(seed, numbers, times, max_events)
+        reported = {
+            name: jnp.asarray(np.nan if name in self._redrawn else numbers[name], jnp.float64)
+            for name in self._network.numbers
+            if name in self._network.priors or name in params
+        }
+        readings = records[1] if len(records) > 1 else records[0][:, :0]
+        return Paths(records[0], readings, reported, *ending, plain=self._plain)
+
+    def paths(
+        self,
+        seed: int,
+        n_paths: int,
+        params: Mapping[str, np.ndarray],
+        times: np.ndarray,
+        max_events: int,
+    ) -> Paths:
+        """Paths as NumPy arrays. A parameter is a scalar, or has a value for each path."""
+        bytes_per_path = 8 * len(times) * (len(self._network.species) + len(self._network.columns))
+        size = batch_size(n_paths, bytes_per_path)
+        varying = {name: value for name, value in params.items() if value.ndim}
+        shared = {**self._network.constants, **params}
+        shared = {name: np.float64(value) for name, value in shared.items() if name not in varying}
+
+        def arguments(first: int) -> tuple[Any, ...]:
+            index = np.arange(first, first + size)
+            own = {name: value.take(index, mode="clip") for name, value in varying.items()}
+            return np.uint64(seed), index, np.where(index < n_paths, max_events, -1), own, shared, times
+
+        batch = self._compiled_batch.for_arguments(*arguments(0))
+        paths = jax.tree.map(lambda leaf: np.empty((n_paths, *leaf.shape[1:]), leaf.dtype), batch.out_info)
+
+        def fill(first: int) -> None:
+            for whole, part in zip(*map(jax.tree.leaves, (paths, batch(*arguments(first)))), strict=True):
+                whole[first : first + size] = np.asarray(part)[: n_paths - first]
+
+        # A second thread copies one batch out while the next runs.
+        interruptibly(fill, range(0, n_paths, size), n_threads=2)
+        drawn = {name: paths.params.get(name) for name in self._network.priors}
+        given = {name: np.broadcast_to(value, n_paths) for name, value in params.items()}
+        return replace(paths, params={**drawn, **given})
+
+    def _batch(
+        self, seed: Any, index: Any, budgets: Any, varying: Any, shared: Any, times: Any
+    ) -> Paths:
+        paths = jax.vmap(lambda seed, own, budget: self.path(seed, {**shared, **own}, times, budget))(
+            path_seeds(seed, index), varying, budgets
+        )
+        drawn = {name: paths.params[name] for name in self._network.priors if name not in {**varying, **shared}}
+        return replace(paths, params=drawn)
+
+
+@functools.lru_cache(maxsize=64)
+def ensemble_for(network: Network, options: Options, redrawn: tuple[str, ...]) -> Ensemble:
+    return Ensemble(network, options, redrawn)

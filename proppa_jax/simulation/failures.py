@@ -1,0 +1,24 @@
+"""A count of the paths that failed, and why."""
+
+from collections import Counter
+
+import numpy as np
+
+from proppa_jax.network.network import Network
+from proppa_jax.simulation.status import Status
+
+
+def count_failures(network: Network, status: np.ndarray, culprit: np.ndarray, max_events: int) -> Counter[str]:
+    """The number of failed paths for each reason. A reason completes the sentence "The path ..."."""
+    failed = np.flatnonzero(status)
+    reasons: Counter[str] = Counter()
+    kinds, counts = np.unique(len(Status) * (culprit[failed] + 1) + status[failed], return_counts=True)
+    for kind, count in zip(kinds.tolist(), counts.tolist(), strict=True):
+        reaction, code = divmod(kind, len(Status))
+        reason = Status(code).reason.format(max_events=max_events)
+        reasons[f"{reason} in reaction '{network.reactions[reaction - 1].name}'" if reaction else reason] += count
+    return reasons
+
+
+def failure_text(reasons: Counter[str]) -> str:
+    return "; ".join(f"{count:,} {reason}" for reason, count in reasons.most_common())

@@ -1,0 +1,62 @@
+"""The propensities of a jump process. Every jump method shares this rule for when a reaction is off."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import sympy
+
+from proppa_jax.network.expressions import Expr, as_written, evaluate, names_in, symbol
+from proppa_jax.network.network import Network, Reaction
+
+# Proving that a law vanishes by itself takes a trial for each count below the stoichiometry.
+_MOST_TRIALS = 8
+
+
+@dataclass(frozen=True)
+class JumpLaw:
+    """A law as a factor that is fixed along a path, times one that follows the state."""
+
+    rate: Expr
+    shape: Expr
+    gates: Mapping[str, int]  # the reactants whose shortage does not zero the law by itself
+    is_monomial: bool
+
+    def propensity(self, values: Mapping[str, Any], dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+        """The propensity, and whether it is free of a negative sign. A NaN shows in the total."""
+        rate = jnp.asarray(evaluate(self.rate, values), dtype)
+        narrowed = {name: jnp.asarray(values[name], dtype) for name in sorted(names_in(self.shape))}
+        propensity = rate * evaluate(self.shape, narrowed)
+        for species, needed in self.gates.items():
+            propensity = jnp.where(values[species] >= needed, propensity, 0)
+        # A monomial's sign is its rate's, a test that the compiler moves out of the loop.
+        return propensity, (rate if self.is_monomial and not self.gates else propensity) >= 0
+
+
+def jump_laws(network: Network) -> list[JumpLaw]:
+    with as_written():
+        return [_jump_law(network, reaction) for reaction in network.reactions]
+
+
+def _jump_law(network: Network, reaction: Reaction) -> JumpLaw:
+    factors = sympy.Mul.make_args(network.expanded(reaction.law))
+    moving, fixed = sympy.sift(factors, lambda factor: bool(names_in(factor) & network.dynamic), binary=True)
+    shape = sympy.Mul(*moving)
+    polynomial = shape.is_polynomial(*map(symbol, names_in(shape) & network.dynamic))
+
+    def vanishes_when_short(species: str, needed: int) -> bool:
+        trials = (shape.xreplace({symbol(species): sympy.Integer(count)}) for count in range(needed))
+        return bool(polynomial) and needed <= _MOST_TRIALS and all(trial.is_zero for trial in trials)
+
+    return JumpLaw(
+        rate=sympy.Mul(*fixed),
+        shape=shape,
+        gates={name: n for name, n in reaction.reactants.items() if not vanishes_when_short(name, n)},
+        is_monomial=all(
+            isinstance(base := factor.as_base_exp()[0], sympy.Symbol) and base.name in network.species
+            for factor in moving
+        ),
+    )

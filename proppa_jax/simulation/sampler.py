@@ -1,0 +1,113 @@
+"""Join a step rule, an observer and an executor into a pure function of one path."""
+
+import functools
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from proppa_jax.executors.batch import Runner
+from proppa_jax.executors.program import Program
+from proppa_jax.network.expressions import TIME
+from proppa_jax.network.network import Network
+from proppa_jax.simulation import uncertainty
+from proppa_jax.simulation.generator import Generator, seeded
+from proppa_jax.simulation.observers import Observer
+from proppa_jax.simulation.ssa import DirectMethod, Ending, Start
+from proppa_jax.simulation.status import Status
+
+STEP_RULES = {"ssa": DirectMethod}
+PRECISIONS = {"double": np.dtype(np.float64), "single": np.dtype(np.float32)}
+
+
+@dataclass(frozen=True)
+class Options:
+    """The choices that change the compiled code."""
+
+    method: str = "ssa"
+    precision: str = "double"
+    uncertainty: str = "once"
+    executor: str = "auto"
+
+
+class Outcome(NamedTuple):
+    records: list[jax.Array]
+    ending: Ending
+    result: Any  # what the observer returned
+
+
+class _Path(NamedTuple):
+    process: Any
+    memory: Any
+    noise: Generator | None
+
+
+class PathSampler:
+    """`redrawn` names the numbers that are drawn again after every jump."""
+
+    def __init__(self, network: Network, observer: Observer, options: Options, redrawn: Collection[str] = ()) -> None:
+        self._network, self._observer = network, observer
+        redraw = functools.partial(uncertainty.redraw, network, redrawn) if redrawn else None
+        self._rule = STEP_RULES[options.method](network, PRECISIONS[options.precision], redraw)
+        reads = self._rule.reads | observer.columns.reads
+        self._numbers = [name for name in network.numbers if name in reads or redrawn]
+
+        number, generator = np.float64(0), Generator(*np.zeros(2, np.uint64))  # type: ignore[arg-type]
+        start: Any = (dict.fromkeys(self._numbers, number), (number,) * len(network.species), number)
+        noise = generator if observer.columns.is_noisy else None
+        example = _Path(Start(*start, generator, np.int64(0)), observer.example_memory, noise)  # type: ignore
+        self._runner = Runner(self._program(), example, observer.example_cells, options.executor)
+        self.executor = self._runner.executor
+
+    def __call__(
+        self,
+        seed: jax.Array,
+        numbers: Mapping[str, Any],
+        times: Any,
+        max_events: Any,
+        *,
+        starts: jax.Array | None = None,
+        memory: Any = (),
+        cells: Any = (),
+    ) -> Outcome:
+        """Run one path from time 0. `starts` replaces the model's initial counts where it is not NaN."""
+        network = self._network
+        amounts = uncertainty.initial_amounts(network, numbers, seed)
+        if starts is not None:
+            amounts = [jnp.where(jnp.isnan(given), own, given) for given, own in zip(starts, amounts, strict=True)]
+        counts = tuple(
+            uncertainty.as_count(amount, uncertainty.has_fixed_start(network, species))
+            for species, amount in zip(network.species, amounts, strict=True)
+        )
+        start = Start(
+            numbers={name: numbers[name] for name in self._numbers},
+            counts=counts,
+            time=jnp.float64(0),
+            generator=seeded(seed, uncertainty.JUMP_STREAM),
+            max_events=max_events,
+        )
+        noise = seeded(seed, uncertainty.NOISE_STREAM) if self._observer.columns.is_noisy else None
+        records, (ending, result) = self._runner(_Path(start, memory, noise), times, cells)
+        status = jnp.where(jnp.isnan(sum(counts)), np.int32(Status.BAD_INITIAL_COUNT), ending.status)
+        return Outcome(records, ending._replace(status=status), result)
+
+    def _program(self) -> Program:
+        rule, observer = self._rule, self._observer
+
+        def visit(path: _Path, time: jax.Array, cells: Any) -> tuple[_Path, Any, jax.Array]:
+            values = {**rule.values(path.process), TIME: time}
+            row, noise = observer.columns(values, path.noise)
+            memory, records, stop = observer.visit(path.memory, values, row, cells)
+            process = rule.restart_tallies(path.process)
+            return _Path(process, memory, noise), records, stop | rule.failed(process)
+
+        return Program(
+            begin=lambda path: path._replace(process=rule.begin(path.process)),
+            step=lambda path, until: path._replace(process=rule.step(path.process, until)),
+            due=lambda path, until: rule.due(path.process, until),
+            visit=visit,
+            finish=lambda path: (rule.finish(path.process), observer.finish(path.memory)),
+        )

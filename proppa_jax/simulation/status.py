@@ -1,0 +1,25 @@
+"""How a path ended."""
+
+from enum import IntEnum
+
+
+class Status(IntEnum):
+    FINISHED = 0
+    EVENT_BUDGET = 1
+    BAD_PROPENSITY = 2
+    BAD_INITIAL_COUNT = 3
+    COUNT_OVERFLOW = 4
+
+    @property
+    def reason(self) -> str:
+        """Completes the sentence "The path ..."."""
+        return _REASONS[self]
+
+
+_REASONS = {
+    Status.FINISHED: "finished",
+    Status.EVENT_BUDGET: "reached the cap of {max_events:,} events (max_events)",
+    Status.BAD_PROPENSITY: "met a negative, infinite or undefined propensity",
+    Status.BAD_INITIAL_COUNT: "started from a count that is negative or not a whole number",
+    Status.COUNT_OVERFLOW: "reached a count too large to hold exactly",
+}
