@@ -29,7 +29,9 @@ LONG_PATHS = {"birth_death": 5_000, "toggle": 2_000_000, "vilar": 4_000}
 
 def rebop_reactions(network: Network, reaction: Reaction, split: bool) -> list[Any]:
     """Mass action where the law is a falling factorial or, if `split`, a sum of them. Otherwise text."""
-    law = reaction.law.xreplace({symbol(name): value for name, value in network.constants.items()})
+    law = reaction.law.xreplace(
+        {symbol(name): sympy.Float(value) for name, value in network.constants.items()}
+    )
     species = [name for name in network.species if symbol(name) in law.free_symbols]
 
     def entry(rate: Any, orders: dict[str, int]) -> list[Any]:
@@ -44,7 +46,9 @@ def rebop_reactions(network: Network, reaction: Reaction, split: bool) -> list[A
     rates: dict[tuple[int, ...], float] = {}
     for powers, coefficient in sympy.Poly(law, *map(symbol, species)).terms():
         for orders in np.ndindex(*(power + 1 for power in powers)):
-            rates[orders] = rates.get(orders, 0) + float(coefficient * math.prod(map(stirling, powers, orders)))
+            rates[orders] = rates.get(orders, 0) + float(
+                coefficient * math.prod(map(stirling, powers, orders))
+            )
     rates = {orders: rate for orders, rate in rates.items() if abs(rate) > 1e-12 * max(rates.values())}
     if min(rates.values()) < 0 or (len(rates) > 1 and not split):
         return as_text
@@ -59,7 +63,11 @@ def time_rebop(python: str, job: dict[str, Any]) -> dict[str, Any]:
     ]
     initial = {name: int(network.initial[name]) for name in network.species}
     sizes = {name: job[name] for name in ("until", "n_times", "n_paths")}
-    return in_child(python, "peers/rebop_ssa.py", {"forms": forms[: 1 + (forms[0] != forms[1])], "initial": initial, **sizes})
+    return in_child(
+        python,
+        "peers/rebop_ssa.py",
+        {"forms": forms[: 1 + (forms[0] != forms[1])], "initial": initial, **sizes},
+    )
 
 
 def main() -> None:
@@ -90,10 +98,22 @@ def main() -> None:
 
     rows, folders = [], {**dict.fromkeys(WORKLOADS, options.shared / "workloads"), "birth_death": HERE}
     for name in [name for name in LONG_PATHS if name in (options.only or LONG_PATHS)]:
-        job = {"path": str(folders[name] / f"{name}.proppa"), "until": LONG_PATHS[name], "n_times": 101, "n_paths": 1}
+        job = {
+            "path": str(folders[name] / f"{name}.proppa"),
+            "until": LONG_PATHS[name],
+            "n_times": 101,
+            "n_paths": 1,
+        }
         ours, peer = in_child(sys.executable, "ours/ssa.py", job), time_rebop(options.peers, job)
         rebop = 1e9 * peer["seconds_per_path"] / ours["events_per_path"]
-        rows.append({"One long path": name, "rebop": rebop, "`simulate`": ours["single"], "Speed-up": rebop / ours["single"]})
+        rows.append(
+            {
+                "One long path": name,
+                "rebop": rebop,
+                "`simulate`": ours["single"],
+                "Speed-up": rebop / ours["single"],
+            }
+        )
     if rows:
         print_table(rows)
 

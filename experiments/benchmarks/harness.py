@@ -53,7 +53,11 @@ def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
     """In Markdown, as the manual has it."""
 
     def cell(value: Any) -> str:
-        return (f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}") if isinstance(value, float) else str(value)
+        return (
+            (f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}")
+            if isinstance(value, float)
+            else str(value)
+        )
 
     for line in (list(rows[0]), ["---"] * len(rows[0]), *(map(cell, row.values()) for row in rows)):
         print("| " + " | ".join(line) + " |")

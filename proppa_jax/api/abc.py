@@ -1,7 +1,7 @@
 """The ABC methods of `infer`: their options, and the account that they give of a run."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from proppa_jax.inference.space import ParameterSpace
 from proppa_jax.network.network import Network
 from proppa_jax.network.observations import Observations
 from proppa_jax.simulation.failures import count_failures, failure_text
+from proppa_jax.simulation.sampler import Options
 from proppa_jax.simulation.uncertainty import check_fixed_starts
 
 _LEAST_BUDGET, _BUDGET_PER_DRAW = 10**7, 10**4
@@ -48,7 +49,13 @@ def fit_by_abc(
     assert settings.n_samples is not None
     budget = arguments.optional_whole_number("max_simulations", max_simulations)
     budget = budget or max(_LEAST_BUDGET, _BUDGET_PER_DRAW * settings.n_samples)
-    eps = settings.eps if eps is None else None if eps == "auto" else arguments.real_number("eps", eps, 0, np.inf)
+    eps = (
+        settings.eps
+        if eps is None
+        else None
+        if eps == "auto"
+        else arguments.real_number("eps", eps, 0, np.inf)
+    )
     goal = Goal(
         n_samples=settings.n_samples,
         eps=eps,
@@ -64,13 +71,21 @@ def fit_by_abc(
             raise ProppaError(f"{name} must be a function written with jax.numpy; found {function!r}.")
     check_fixed_starts(network, data.constants, data.starts)
     options = simulation_options(precision=precision, executor=executor)
-    comparison: Comparison = (
-        SummaryComparison(network, data, options, summary, distance)
-        if summary or distance
-        else RowComparison(network, data, options)
-    )
-    problem = Problem(ParameterSpace(network.priors), comparison, partial(count_failures, network))
+    if summary or distance:
+        # Compiled afresh, since a user's function may read a variable that has changed since the last call.
+        problem = _problem(network, SummaryComparison(network, data, options, summary, distance))
+    else:
+        problem = _row_problem(network, data, options)
     return _result(goal, *driver.run(settings.method, problem, goal, seed, budget, max_events, bar))
+
+
+def _problem(network: Network, comparison: Comparison) -> Problem:
+    return Problem(ParameterSpace(network.priors), comparison, partial(count_failures, network))
+
+
+@lru_cache(maxsize=8)
+def _row_problem(network: Network, data: Observations, options: Options) -> Problem:
+    return _problem(network, RowComparison(network, data, options))
 
 
 def _result(goal: Goal, sample: Sample, trials: Trials) -> Result:
@@ -82,14 +97,18 @@ def _result(goal: Goal, sample: Sample, trials: Trials) -> Result:
             f"The draws are for a threshold of {threshold:.4g}."
         )
     elif not sample.complete:
-        problems.append(f"The draws are worth fewer than the {goal.n_samples:,} asked for, because {sample.stopped}.")
+        problems.append(
+            f"The draws are worth fewer than the {goal.n_samples:,} asked for, because {sample.stopped}."
+        )
     if trials.cut_off:
         notices.append(
             f"{trials.cut_off.total():,} of {trials.n_simulations:,} proposals were cut off, and count as "
             f"rejected: {failure_text(trials.cut_off)}."
         )
     if driver.cap_matters(sample, trials):
-        problems.append("Accepted paths come near the cap on events, which may bias the draws. Raise max_events.")
+        problems.append(
+            "Accepted paths come near the cap on events, which may bias the draws. Raise max_events."
+        )
     scaled = goal.eps is None and trials.weights.size > 0
     return Result(
         points=sample.draws.points.reshape(sample.n_chains, -1, sample.draws.points.shape[1]),

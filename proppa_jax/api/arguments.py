@@ -80,7 +80,9 @@ def output_times(times: Any) -> np.ndarray:
     if grid.ndim != 1 or not grid.size:
         raise ProppaError(f"times must be a list of one or more numbers; found shape {grid.shape}.")
     for index in np.flatnonzero(~np.isfinite(grid) | (grid < 0))[:1]:
-        raise ProppaError(f"times[{index}] is {grid[index]}, but a time is finite and the process starts at 0.")
+        raise ProppaError(
+            f"times[{index}] is {grid[index]}, but a time is finite and the process starts at 0."
+        )
     for index in np.flatnonzero(np.diff(grid) < 0)[:1]:
         raise ProppaError(
             f"times must not decrease, but times[{index}] is {grid[index]:g} and the next is {grid[index + 1]:g}."
@@ -115,16 +117,22 @@ def known_params(network: Network, params: Any) -> dict[str, Any]:
 
 def params_per_path(network: Network, params: Any, n_paths: Any) -> tuple[Mapping[str, np.ndarray], int]:
     """Scalars and arrays of one length, and the number of paths."""
-    values = {name: numbers(f"params['{name}']", value) for name, value in known_params(network, params).items()}
+    values = {
+        name: numbers(f"params['{name}']", value) for name, value in known_params(network, params).items()
+    }
     lengths = {} if n_paths is None else {"n_paths": whole_number("n_paths", n_paths)}
     for name, value in values.items():
         if value.ndim > 1 or not value.size:
-            raise ProppaError(f"params['{name}'] must be a number or one for each path; found shape {value.shape}.")
+            raise ProppaError(
+                f"params['{name}'] must be a number or one for each path; found shape {value.shape}."
+            )
         if not np.isfinite(value).all():
             raise ProppaError(f"params['{name}'] must be finite; found {value[~np.isfinite(value)][0]}.")
         if value.ndim:
             lengths[name] = len(value)
     if len(set(lengths.values())) > 1:
         found = ", ".join(f"{name}: {length}" for name, length in lengths.items())
-        raise ProppaError(f"Arrays in params give a value for each path, so these lengths must agree: {found}.")
+        raise ProppaError(
+            f"Arrays in params give a value for each path, so these lengths must agree: {found}."
+        )
     return values, next(iter(lengths.values()), 1)

@@ -22,7 +22,19 @@ N_SAMPLES = 1000
 
 _FITTERS = dict.fromkeys(SAMPLERS, fit_by_abc)
 _ALIASES = {"abc": "abc-smc", "abc_enhanced": "abc-smc", "enhanced_abc": "abc-smc"}
-_PLANNED = ("auto", "exact", "direct", "lna", "normal", "ode", "fluid", "pmmh", "gibbs", "roulette-mh", "roulettegibbs")
+_PLANNED = (
+    "auto",
+    "exact",
+    "direct",
+    "lna",
+    "normal",
+    "ode",
+    "fluid",
+    "pmmh",
+    "gibbs",
+    "roulette-mh",
+    "roulettegibbs",
+)
 
 
 def infer(
@@ -53,23 +65,37 @@ def infer(
 
 
 def fit(
-    model: Model, data: Any, method: str | None, n_samples: Any, seed: Any, progress: bool, options: dict[str, Any]
+    model: Model,
+    data: Any,
+    method: str | None,
+    n_samples: Any,
+    seed: Any,
+    progress: bool,
+    options: dict[str, Any],
 ) -> xr.DataTree:
     """`infer`, as a plain tree."""
     network = arguments.network_of(model)
-    method = arguments.choice("method", method or model.settings.method or "auto", [*_ALIASES, *_FITTERS], _PLANNED)
+    method = arguments.choice(
+        "method", method or model.settings.method or "auto", [*_ALIASES, *_FITTERS], _PLANNED
+    )
     method = _ALIASES.get(method, method)
     fitter = _FITTERS[method]
     known = inspect.getfullargspec(fitter).kwonlyargs
     for name in options.keys() - {*known}:
         raise ProppaError(f"The method {method} has no option '{name}'. {suggestion(name, known)}")
     if not network.priors:
-        raise ProppaError("The model has nothing to infer. Give a parameter a prior, as in k = Uniform(0, 1);")
+        raise ProppaError(
+            "The model has nothing to infer. Give a parameter a prior, as in k = Uniform(0, 1);"
+        )
     if data is None and not model.settings.data:
-        raise ProppaError("There are no data. Pass some, or add a line such as observe(counts.csv); to the model.")
+        raise ProppaError(
+            "There are no data. Pass some, or add a line such as observe(counts.csv); to the model."
+        )
     posterior.check_names(network)
     n_samples = (model.settings.n_samples or N_SAMPLES) if n_samples is None else n_samples
-    settings = replace(model.settings, method=method, n_samples=arguments.whole_number("n_samples", n_samples))
+    settings = replace(
+        model.settings, method=method, n_samples=arguments.whole_number("n_samples", n_samples)
+    )
     seed = arguments.chosen_seed(seed)
     observations = bind(network, list(settings.data) if data is None else data)
 

@@ -47,12 +47,18 @@ def _joint_draws(network: Network, fit: Any) -> dict[str, np.ndarray]:
     posterior = posterior_of(fit)
     source = fit if posterior is None else posterior.transpose("chain", "draw", ...)
     if not hasattr(source, "items"):
-        raise ProppaError(f"fit must be what pj.infer returns, or a dict of draws; found {type(fit).__name__}.")
+        raise ProppaError(
+            f"fit must be what pj.infer returns, or a dict of draws; found {type(fit).__name__}."
+        )
     # A number that the model now fixes is a scenario, which our own fit must not undo. Draws from
     # elsewhere may be for a constant, as a NumPyro model can put its own prior on one.
     ours = getattr(source, "attrs", {}).get("inference_library") == "proppa_jax"
     wanted = (*network.priors, *(() if ours else network.constants))
-    draws = {name: arguments.numbers(f"The draws of {name}", values) for name, values in source.items() if name in wanted}
+    draws = {
+        name: arguments.numbers(f"The draws of {name}", values)
+        for name, values in source.items()
+        if name in wanted
+    }
     if not draws:
         raise ProppaError(
             f"The fit has draws of {', '.join(map(str, source.keys())) or 'nothing'}, "

@@ -143,7 +143,9 @@ def labelled_paths(
 
 
 def _ensemble(network: Network, options: Options, params: Mapping[str, Any]) -> Ensemble:
-    return ensemble_for(network, options, redrawn_names(network, params) if options.uncertainty == "imprecise" else ())
+    return ensemble_for(
+        network, options, redrawn_names(network, params) if options.uncertainty == "imprecise" else ()
+    )
 
 
 def _report(network: Network, paths: Paths, max_events: int) -> None:

@@ -36,7 +36,10 @@ class Runner:
     def __call__(self, inputs: Tree, times: jax.Array, cells: Tree) -> tuple[list[jax.Array], Tree]:
         """The groups of records, each (row, member), and what `finish` returned."""
         program = self._program
-        types = [aval.dtype for aval in (*program.begin.in_avals, *program.visit.in_avals[len(program.state_types) :])]
+        types = [
+            aval.dtype
+            for aval in (*program.begin.in_avals, *program.visit.in_avals[len(program.state_types) :])
+        ]
         leaves = jax.tree.leaves((inputs, times, cells))
         operands = [jnp.asarray(leaf, dtype)[None] for leaf, dtype in zip(leaves, types, strict=True)]
         outputs = [output[0] for output in self._execute(operands)]
@@ -53,7 +56,9 @@ class Runner:
             kernel = compile_kernel(self._program)
         except UnsupportedError as reason:
             if executor == "vector":
-                raise ProppaError(f"The vector executor cannot serve {reason}. Use executor='auto'.") from None
+                raise ProppaError(
+                    f"The vector executor cannot serve {reason}. Use executor='auto'."
+                ) from None
             return "xla", reference
         if jax.default_backend() == "cpu":
             return "vector", kernel
@@ -66,7 +71,10 @@ def _batchable(execute: Execute) -> Execute:
 
     @batched.def_vmap
     def fold(n_outer: int, mapped: list[list[bool]], operands: list[jax.Array]) -> tuple[Any, list[bool]]:
-        nested = [operand if is_mapped else operand[None] for operand, is_mapped in zip(operands, mapped[0], strict=True)]
+        nested = [
+            operand if is_mapped else operand[None]
+            for operand, is_mapped in zip(operands, mapped[0], strict=True)
+        ]
         [n_inner] = np.broadcast_shapes(*(operand.shape[1:2] for operand in nested))
 
         def flat(operand: jax.Array) -> jax.Array:
@@ -76,12 +84,16 @@ def _batchable(execute: Execute) -> Execute:
             return whole.reshape(n_outer * n_inner, *operand.shape[2:])
 
         outputs = batched([flat(operand) for operand in nested])
-        return [output.reshape(n_outer, n_inner, *output.shape[1:]) for output in outputs], [True] * len(outputs)
+        return [output.reshape(n_outer, n_inner, *output.shape[1:]) for output in outputs], [True] * len(
+            outputs
+        )
 
     guarded = jax.custom_jvp(batched)
 
     @guarded.defjvp
     def refuse(primals: Any, tangents: Any) -> Any:
-        raise ProppaError("A simulated jump path has no gradient. Wrap its parameters in jax.lax.stop_gradient.")
+        raise ProppaError(
+            "A simulated jump path has no gradient. Wrap its parameters in jax.lax.stop_gradient."
+        )
 
     return jax.jit(guarded)

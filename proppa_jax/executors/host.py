@@ -48,7 +48,9 @@ class Compiled:
         return interruptibly(lambda given: compiled(*given), [arguments])[0]
 
 
-def interruptibly(function: Callable[[Item], Result], items: Iterable[Item], n_threads: int = 1) -> list[Result]:
+def interruptibly(
+    function: Callable[[Item], Result], items: Iterable[Item], n_threads: int = 1
+) -> list[Result]:
     """Apply a function that runs compiled code to each item, while this thread stays free for Ctrl-C.
 
     Vector kernels stop at once. XLA's own loops cannot be stopped, and finish their batch unattended.

@@ -64,7 +64,9 @@ def execute(program: Traced, operands: Sequence[jax.Array]) -> list[jax.Array]:
         state = _where(due, visited, state)
         done = due & (stop | (lanes.row == n_rows - 1))
         records = [
-            output.at[jnp.where(due & ~stop, lanes.path, n_paths), lanes.row].set(jnp.stack(group, 1), mode="drop")
+            output.at[jnp.where(due & ~stop, lanes.path, n_paths), lanes.row].set(
+                jnp.stack(group, 1), mode="drop"
+            )
             for output, group in zip(lanes.outputs[:n_groups], groups, strict=True)
         ]
         results = [

@@ -32,7 +32,9 @@ def as_arviz(tree: xr.DataTree) -> Any:
         warnings.simplefilter("ignore", FutureWarning)  # it announces version 1 on import
         import arviz
 
-    return arviz.InferenceData(attrs=tree.attrs, **{name: node.to_dataset() for name, node in tree.children.items()})
+    return arviz.InferenceData(
+        attrs=tree.attrs, **{name: node.to_dataset() for name, node in tree.children.items()}
+    )
 
 
 def posterior_of(fit: Any) -> xr.Dataset | None:
@@ -57,7 +59,9 @@ def read_draws(path: Path) -> Any:
 def check_destination(path: Path, extensions: tuple[str, ...] | None = EXTENSIONS) -> None:
     """Refuse, before any work is done, a file that could not be written."""
     if extensions and path.suffix.lower() not in extensions:
-        raise ProppaError(f"The output goes by its extension, {' or '.join(extensions)}; found '{path.name}'.")
+        raise ProppaError(
+            f"The output goes by its extension, {' or '.join(extensions)}; found '{path.name}'."
+        )
     if path.is_dir():
         raise ProppaError(f"Cannot write {path}: it is a folder.")
     if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):

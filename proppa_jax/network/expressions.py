@@ -45,6 +45,18 @@ def as_written() -> Any:
     return distribute(False)
 
 
+def substituted(expression: Expr, replacements: Mapping[str, Expr]) -> Expr:
+    """Calls are left unevaluated, or SymPy would rewrite some into functions of complex numbers."""
+
+    def rebuilt(node: Expr) -> Expr:
+        if node.is_Symbol or not names_in(node) & replacements.keys():
+            return replacements.get(node.name, node) if node.is_Symbol else node
+        return node.func(*map(rebuilt, node.args), evaluate=node.is_Add or node.is_Mul or node.is_Pow)
+
+    with as_written():
+        return rebuilt(expression)
+
+
 def evaluate(expression: Expr, values: Mapping[str, Any], xp: ModuleType = jnp) -> Any:
     """The value of an expression, computed by the array library `xp` from the values of its names."""
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Distribution
 
-from proppa_jax.network.expressions import TIME, Expr, as_written, evaluate, names_in, symbol, tally_name
+from proppa_jax.network.expressions import TIME, Expr, evaluate, names_in, substituted, tally_name
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,8 @@ class Network:
     obs_noise: float | None = None
     # The numbers that were folded into a stoichiometry or a prior, each with what it fixes.
     structural: Mapping[str, str] = field(default_factory=dict)
+    # Whether time 0 finds the process in the law that the initial state settles to.
+    stationary: bool = False
 
     @cached_property
     def stoichiometry(self) -> np.ndarray:
@@ -115,10 +117,8 @@ class Network:
 
     def expanded(self, expression: Expr) -> Expr:
         """The expression in species, tallies, time and numbers only."""
-        with as_written():
-            for name, definition in reversed(list(self.definitions.items())):
-                if name in self.dynamic and symbol(name) in expression.free_symbols:
-                    expression = expression.xreplace({symbol(name): definition})
+        while moving := names_in(expression) & self.dynamic & self.definitions.keys():
+            expression = substituted(expression, {name: self.definitions[name] for name in moving})
         return expression
 
     def resolve(self, params: Mapping[str, Any], xp: ModuleType = jnp) -> dict[str, Any]:

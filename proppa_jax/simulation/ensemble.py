@@ -17,7 +17,6 @@ from proppa_jax.simulation.observers import Recorder
 from proppa_jax.simulation.sampler import Options, PathSampler
 
 
-
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Paths:
@@ -43,7 +42,9 @@ class Paths:
 class Ensemble:
     def __init__(self, network: Network, options: Options, redrawn: tuple[str, ...]) -> None:
         self._network, self._redrawn = network, redrawn
-        plain = [] if network.obs_noise else [name for name in network.species if name not in network.measured]
+        plain = (
+            [] if network.obs_noise else [name for name in network.species if name not in network.measured]
+        )
         self._plain = tuple(map(network.species.index, plain))
         recorder = Recorder(network, network.species, [name for name in network.columns if name not in plain])
         self._sampler = PathSampler(network, recorder, options, redrawn)
@@ -94,13 +95,13 @@ class Ensemble:
         given = {name: np.broadcast_to(value, n_paths) for name, value in params.items()}
         return replace(paths, params={**drawn, **given})
 
-    def _batch(
-        self, seed: Any, index: Any, budgets: Any, varying: Any, shared: Any, times: Any
-    ) -> Paths:
+    def _batch(self, seed: Any, index: Any, budgets: Any, varying: Any, shared: Any, times: Any) -> Paths:
         paths = jax.vmap(lambda seed, own, budget: self.path(seed, {**shared, **own}, times, budget))(
             path_seeds(seed, index), varying, budgets
         )
-        drawn = {name: paths.params[name] for name in self._network.priors if name not in {**varying, **shared}}
+        drawn = {
+            name: paths.params[name] for name in self._network.priors if name not in {**varying, **shared}
+        }
         return replace(paths, params=drawn)
 
 

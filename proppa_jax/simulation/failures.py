@@ -8,7 +8,9 @@ from proppa_jax.network.network import Network
 from proppa_jax.simulation.status import Status
 
 
-def count_failures(network: Network, status: np.ndarray, culprit: np.ndarray, max_events: int) -> Counter[str]:
+def count_failures(
+    network: Network, status: np.ndarray, culprit: np.ndarray, max_events: int
+) -> Counter[str]:
     """The number of failed paths for each reason. A reason completes the sentence "The path ..."."""
     failed = np.flatnonzero(status)
     reasons: Counter[str] = Counter()
@@ -16,7 +18,9 @@ def count_failures(network: Network, status: np.ndarray, culprit: np.ndarray, ma
     for kind, count in zip(kinds.tolist(), counts.tolist(), strict=True):
         reaction, code = divmod(kind, len(Status))
         reason = Status(code).reason.format(max_events=max_events)
-        reasons[f"{reason} in reaction '{network.reactions[reaction - 1].name}'" if reaction else reason] += count
+        reasons[f"{reason} in reaction '{network.reactions[reaction - 1].name}'" if reaction else reason] += (
+            count
+        )
     return reasons
 
 

@@ -22,7 +22,9 @@ class ColumnReader:
             for measure in network.measures
             if set(measure.columns) & set(columns)
         ]
-        self._plain = {name: network.expanded(symbol(name)) for name in columns if name not in network.measured}
+        self._plain = {
+            name: network.expanded(symbol(name)) for name in columns if name not in network.measured
+        }
         arguments = (argument for _, arguments in self._measures for argument in arguments)
         self.reads = names_in(*self._plain.values(), *arguments)
         self.is_noisy = bool(self._measures or (self._plain and self._obs_noise))

@@ -48,7 +48,9 @@ class _Path(NamedTuple):
 class PathSampler:
     """`redrawn` names the numbers that are drawn again after every jump."""
 
-    def __init__(self, network: Network, observer: Observer, options: Options, redrawn: Collection[str] = ()) -> None:
+    def __init__(
+        self, network: Network, observer: Observer, options: Options, redrawn: Collection[str] = ()
+    ) -> None:
         self._network, self._observer = network, observer
         redraw = functools.partial(uncertainty.redraw, network, redrawn) if redrawn else None
         self._rule = STEP_RULES[options.method](network, PRECISIONS[options.precision], redraw)
@@ -77,7 +79,9 @@ class PathSampler:
         network = self._network
         amounts = uncertainty.initial_amounts(network, numbers, seed)
         if starts is not None:
-            amounts = [jnp.where(jnp.isnan(given), own, given) for given, own in zip(starts, amounts, strict=True)]
+            amounts = [
+                jnp.where(jnp.isnan(given), own, given) for given, own in zip(starts, amounts, strict=True)
+            ]
         counts = tuple(
             uncertainty.as_count(amount, uncertainty.has_fixed_start(network, species))
             for species, amount in zip(network.species, amounts, strict=True)

@@ -21,9 +21,13 @@ Number = jax.Array | float
 _LARGE_POISSON_MEAN = 10.0
 
 
-def by_rejection(generator: Generator, attempt: Callable[[Generator], tuple[Any, jax.Array, Generator]]) -> Any:
+def by_rejection(
+    generator: Generator, attempt: Callable[[Generator], tuple[Any, jax.Array, Generator]]
+) -> Any:
     """Repeat `attempt`, which returns (value, rejected, generator)."""
-    value, _, generator = lax.while_loop(lambda last: last[1], lambda last: attempt(last[2]), attempt(generator))
+    value, _, generator = lax.while_loop(
+        lambda last: last[1], lambda last: attempt(last[2]), attempt(generator)
+    )
     return value, generator
 
 
@@ -62,7 +66,9 @@ def gamma(generator: Generator, shape: Number) -> Draw:
 
     value, generator = by_rejection(generator, attempt)
     shrinkage, generator = exponential(generator)
-    return jnp.where(valid, value * jnp.where(shape < 1, jnp.exp(-shrinkage / shape), 1.0), jnp.nan), generator
+    return jnp.where(
+        valid, value * jnp.where(shape < 1, jnp.exp(-shrinkage / shape), 1.0), jnp.nan
+    ), generator
 
 
 def beta(generator: Generator, a: Number, b: Number) -> Draw:
@@ -76,8 +82,12 @@ def poisson(generator: Generator, mean: Number) -> Draw:
     valid = (mean >= 0) & (mean < jnp.inf)
     value, generator = lax.cond(
         valid & (mean >= _LARGE_POISSON_MEAN),
-        lambda: _poisson_by_rejection(generator, jnp.where(valid, jnp.maximum(mean, _LARGE_POISSON_MEAN), 10.0)),
-        lambda: _poisson_by_inversion(generator, jnp.where(valid, jnp.minimum(mean, _LARGE_POISSON_MEAN), 0.0)),
+        lambda: _poisson_by_rejection(
+            generator, jnp.where(valid, jnp.maximum(mean, _LARGE_POISSON_MEAN), 10.0)
+        ),
+        lambda: _poisson_by_inversion(
+            generator, jnp.where(valid, jnp.minimum(mean, _LARGE_POISSON_MEAN), 0.0)
+        ),
     )
     return jnp.where(valid, value, jnp.nan), generator
 
@@ -89,7 +99,9 @@ def _poisson_by_inversion(generator: Generator, mean: jax.Array) -> Draw:
 
     uniform, generator = generator.uniform()
     # The second test ends the search where rounding leaves a sliver of the uniform unspent.
-    search = lax.while_loop(lambda s: (s[2] > s[1]) & (s[1] > 1e-18), next_count, (0.0, jnp.exp(-mean), uniform))
+    search = lax.while_loop(
+        lambda s: (s[2] > s[1]) & (s[1] > 1e-18), next_count, (0.0, jnp.exp(-mean), uniform)
+    )
     return search[0], generator
 
 

@@ -21,7 +21,10 @@ def measure(path: str, until: float, n_times: int, n_paths: int) -> dict[str, An
     single = best_time(lambda: simulate(model, times, seed=1))
 
     with jax.enable_x64():
-        run, keys = jax.jit(jax.vmap(pj.simulator(model, times))), jax.random.split(jax.random.key(1), n_paths)
+        run, keys = (
+            jax.jit(jax.vmap(pj.simulator(model, times))),
+            jax.random.split(jax.random.key(1), n_paths),
+        )
         n_mapped = run(keys).n_events.sum().item()
         mapped = best_time(lambda: jax.block_until_ready(run(keys)))
     return {

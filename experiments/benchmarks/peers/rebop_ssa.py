@@ -8,7 +8,9 @@ import rebop
 from harness import best_time
 
 
-def measure(forms: list[Any], initial: dict[str, int], until: float, n_times: int, n_paths: int) -> dict[str, Any]:
+def measure(
+    forms: list[Any], initial: dict[str, int], until: float, n_times: int, n_paths: int
+) -> dict[str, Any]:
     timings = []
     for reactions, sparse in itertools.product(forms, (False, True)):
         engine = rebop.Gillespie().gillespie

@@ -12,12 +12,11 @@ from llvmlite import ir
 from proppa_jax.executors.program import Traced
 from proppa_jax.executors.vector import abi
 from proppa_jax.executors.vector.ir import BYTE, INT32, INT64, NULL, POINTER, VOID, Builder
-from proppa_jax.executors.vector.lanes import Batch, LaneLoop, Layout
+from proppa_jax.executors.vector.lanes import FEW_LANES, Batch, LaneLoop
 
 HANDLER = "handler"
 INTERRUPT = "proppa_jax_interrupt"
 
-_LARGEST_BLOCK = 128
 _HUGE_PAGE = 2 << 20
 
 
@@ -25,7 +24,7 @@ class _Job(ctypes.Structure):
     """What the threads share. A pointer to each buffer follows, then each operand's stride."""
 
     _fields_ = (
-        *((name, c_int64) for name in ("n_paths", "n_rows", "n_lanes", "block")),
+        *((name, c_int64) for name in ("n_paths", "n_rows", "n_lanes", "n_threads")),
         *((name, c_int64) for name in ("unclaimed", "n_running", "abandoned")),
         ("api", c_void_p),
         ("future", c_void_p),
@@ -50,20 +49,22 @@ class _Struct:
         self.builder.store(value, self.address_of(path))
 
 
-def build_module(program: Traced, layout: Layout) -> ir.Module:
+def build_module(program: Traced, width: int) -> ir.Module:
     module = ir.Module("kernel")
     n_operands = program.n_inputs + len(program.visit.in_avals) - len(program.state_types)
     n_outputs = len(program.groups) + len(program.finish.out_avals)
-    worker = _worker(module, program, layout, n_operands, n_outputs)
+    worker = _worker(module, program, width, n_operands, n_outputs)
 
     b = Builder(module, HANDLER, POINTER, [POINTER])
     frame = _Struct(b, abi.CallFrame, b.function.args[0])
     _answer_metadata_query(frame)
     job = _new_job(frame, program, n_operands, n_outputs)
-    n_workers = _share_out(frame, job, layout)
+    n_workers = _share_out(frame, job, width)
     job["future"] = frame["future"] = _call(b, frame["api"], "Future_Create")[1]["future"]
     with b.count(INT64(1), n_workers):
-        error, _ = _call(b, frame["api"], "ThreadPool_Schedule", ctx=frame["ctx"], task=worker, data=job.address)
+        error, _ = _call(
+            b, frame["api"], "ThreadPool_Schedule", ctx=frame["ctx"], task=worker, data=job.address
+        )
         with b.if_then(b.nonzero(error)):
             _call(b, frame["api"], "Error_Destroy", error=error)
             b.call(worker, [job.address])
@@ -72,7 +73,7 @@ def build_module(program: Traced, layout: Layout) -> ir.Module:
     return module
 
 
-def _worker(module: ir.Module, program: Traced, layout: Layout, n_operands: int, n_outputs: int) -> ir.Function:
+def _worker(module: ir.Module, program: Traced, width: int, n_operands: int, n_outputs: int) -> ir.Function:
     """One thread's task. The last to finish tells XLA."""
     b = Builder(module, "worker", VOID, [POINTER])
     b.function.attributes.add("noinline")
@@ -83,14 +84,14 @@ def _worker(module: ir.Module, program: Traced, layout: Layout, n_operands: int,
         n_paths=job["n_paths"],
         n_rows=job["n_rows"],
         n_lanes=job["n_lanes"],
-        block=job["block"],
+        n_threads=job["n_threads"],
         unclaimed=job.address_of("unclaimed"),
         interrupt=ir.GlobalVariable(module, BYTE, INTERRUPT),
         operands=buffers[:n_operands],
         strides=[b.read(tail, len(buffers) + place, INT64) for place in range(n_operands)],
         outputs=buffers[n_operands:],
     )
-    abandoned = LaneLoop(b, program, layout, batch).emit()
+    abandoned = LaneLoop(b, program, width, batch).emit()
     b.atomic_rmw("or", job.address_of("abandoned"), b.zext(abandoned, INT64), "monotonic")
     n_running = b.atomic_rmw("sub", job.address_of("n_running"), INT64(1), "acq_rel")
     with b.if_then(b.icmp_signed("==", n_running, INT64(1))):
@@ -141,7 +142,9 @@ def _new_job(frame: _Struct, program: Traced, n_operands: int, n_outputs: int) -
         stride = INT64(1) if place < program.n_inputs else n_rows
         b.write(tail, n_operands + n_outputs + place, b.select(shared, INT64(0), stride))
     for buffer, (n_members, dtype) in zip(outputs, program.groups, strict=False):
-        _ask_for_huge_pages(b, buffer["data"], b.mul(b.mul(n_paths, n_rows), INT64(n_members * dtype.itemsize)))
+        _ask_for_huge_pages(
+            b, buffer["data"], b.mul(b.mul(n_paths, n_rows), INT64(n_members * dtype.itemsize))
+        )
     return job
 
 
@@ -149,11 +152,13 @@ def _ask_for_huge_pages(b: Builder, data: ir.Value, n_bytes: ir.Value) -> None:
     """Touching fresh memory a small page at a time costs more than simulating a short path."""
     with b.if_then(b.icmp_signed(">=", n_bytes, INT64(2 * _HUGE_PAGE))):
         skipped = b.and_(b.neg(b.ptrtoint(data, INT64)), INT64(mmap.PAGESIZE - 1))
-        b.external("madvise", INT32, b.offset(data, skipped), b.sub(n_bytes, skipped), INT32(mmap.MADV_HUGEPAGE))
+        b.external(
+            "madvise", INT32, b.offset(data, skipped), b.sub(n_bytes, skipped), INT32(mmap.MADV_HUGEPAGE)
+        )
 
 
-def _share_out(frame: _Struct, job: _Struct, layout: Layout) -> ir.Value:
-    """Choose threads, lanes and blocks from the size of the batch. Returns the number of threads."""
+def _share_out(frame: _Struct, job: _Struct, width: int) -> ir.Value:
+    """Choose threads and lanes from the size of the batch. Returns the number of threads."""
     b, n_paths = frame.builder, job["n_paths"]
 
     def share(total: ir.Value, parts: ir.Value, most: ir.Value) -> ir.Value:
@@ -165,9 +170,10 @@ def _share_out(frame: _Struct, job: _Struct, layout: Layout) -> ir.Value:
     error, _ = _call(b, frame["api"], "ThreadPool_NumThreads", ctx=frame["ctx"], num_threads=pool_size)
     with b.if_then(b.nonzero(error)):
         _call(b, frame["api"], "Error_Destroy", error=error)
-    job["n_running"] = n_workers = share(n_paths, INT64(layout.width), b.read(pool_size, 0, INT64))
-    job["n_lanes"] = share(n_paths, n_workers, INT64(layout.n_lanes))
-    job["block"] = share(n_paths, b.mul(n_workers, INT64(_LARGEST_BLOCK)), INT64(_LARGEST_BLOCK))
+    job["n_running"] = job["n_threads"] = n_workers = share(
+        n_paths, INT64(FEW_LANES), b.read(pool_size, 0, INT64)
+    )
+    job["n_lanes"] = share(n_paths, n_workers, INT64(width))
     return n_workers
 
 
@@ -175,7 +181,11 @@ def _call(b: Builder, api: ir.Value, name: str, **fields: ir.Value) -> tuple[ir.
     """Call a function of XLA's. Returns its error, and its arguments, where it leaves any result."""
     layout = abi.ARGUMENTS[name]
     arguments = _Struct(b, layout, b.reserve(ctypes.sizeof(layout)))
-    for field, value in {"struct_size": INT64(ctypes.sizeof(layout)), "extension_start": NULL, **fields}.items():
+    for field, value in {
+        "struct_size": INT64(ctypes.sizeof(layout)),
+        "extension_start": NULL,
+        **fields,
+    }.items():
         arguments[field] = value
     signature = ir.FunctionType(VOID if name == "Error_Destroy" else POINTER, [POINTER])
     function = b.load(b.offset(api, abi.function_offset(name)), typ=signature.as_pointer())

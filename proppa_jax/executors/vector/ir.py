@@ -67,7 +67,9 @@ class Builder(ir.IRBuilder):
     def external(self, name: str, returns: ir.Type, *arguments: ir.Value) -> ir.Value:
         """Call a function of the C library, or an intrinsic by its full name."""
         signature = ir.FunctionType(returns, [argument.type for argument in arguments])
-        return self.call(self.module.globals.get(name) or ir.Function(self.module, signature, name), arguments)
+        return self.call(
+            self.module.globals.get(name) or ir.Function(self.module, signature, name), arguments
+        )
 
     def intrinsic(self, name: str, *arguments: ir.Value) -> ir.Value:
         """Call an LLVM intrinsic whose result has the type of its first argument."""

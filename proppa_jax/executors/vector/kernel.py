@@ -14,7 +14,6 @@ import llvmlite.binding as llvm
 from proppa_jax.executors.host import INTERRUPT_FLAG
 from proppa_jax.executors.program import Traced
 from proppa_jax.executors.vector import handler
-from proppa_jax.executors.vector.lanes import Layout
 from proppa_jax.executors.vector.primitives import UnsupportedError
 
 # By target name. XLA may call a kernel until the process ends, so no engine is ever freed.
@@ -31,10 +30,10 @@ class Kernel:
         return list(jax.ffi.ffi_call(self.target, self.program.output_shapes(operands))(*operands))
 
 
-def compile_kernel(program: Traced, layout: Layout | None = None) -> Kernel:
+def compile_kernel(program: Traced, width: int | None = None) -> Kernel:
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         raise UnsupportedError(f"{platform.system()} on {platform.machine()}")
-    code = str(handler.build_module(program, layout or _layout_for(program)))
+    code = str(handler.build_module(program, width or _host_width()))
     # A name that depends only on the code keeps JAX's persistent cache valid.
     target = f"proppa_jax_{hashlib.sha256(code.encode()).hexdigest()[:32]}"
     with _COMPILING:
@@ -46,9 +45,10 @@ def compile_kernel(program: Traced, layout: Layout | None = None) -> Kernel:
     return Kernel(program, target)
 
 
-def _layout_for(program: Traced) -> Layout:
+def _host_width() -> int:
+    """Two registers of float64. Each step waits for the last, so one alone would leave the core idle."""
     features = _host_features()
-    return Layout(width=8 if features.get("avx512f") else 4 if features.get("avx2") else 2, n_vectors=2)
+    return 16 if features.get("avx512f") else 8 if features.get("avx2") else 4
 
 
 @cache

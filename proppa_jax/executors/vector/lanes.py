@@ -14,22 +14,13 @@ from proppa_jax.executors.program import Traced, changed_leaves
 from proppa_jax.executors.vector.ir import BIT, BYTE, INT64, Builder, scalar_type
 from proppa_jax.executors.vector.primitives import Lowering
 
+FEW_LANES = 2
+
 _TIME = ir.DoubleType()
 _VECTOR_ALIGNMENT = 64
+_BLOCKS_PER_THREAD = 16
 # How many steps may pass between two looks at the interrupt flag.
 _STEPS_PER_POLL = 1 << 12
-
-
-@dataclass(frozen=True)
-class Layout:
-    """One step depends on the last, so a core needs several independent vectors to stay busy."""
-
-    width: int
-    n_vectors: int
-
-    @property
-    def n_lanes(self) -> int:
-        return self.width * self.n_vectors
 
 
 @dataclass(frozen=True)
@@ -39,7 +30,7 @@ class Batch:
     n_paths: ir.Value
     n_rows: ir.Value
     n_lanes: ir.Value  # how many of its lanes a thread may fill
-    block: ir.Value  # how many paths a thread claims at a time
+    n_threads: ir.Value
     unclaimed: ir.Value  # the address of the first path that no thread has claimed
     interrupt: ir.Value  # the address of a byte that is set to abandon the batch
     operands: Sequence[ir.Value]
@@ -48,14 +39,14 @@ class Batch:
 
 
 class LaneLoop:
-    def __init__(self, builder: Builder, program: Traced, layout: Layout, batch: Batch) -> None:
-        self.builder, self.program, self.layout, self.batch = builder, program, layout, batch
+    def __init__(self, builder: Builder, program: Traced, width: int, batch: Batch) -> None:
+        self.builder, self.program, self.width, self.batch = builder, program, width, batch
         self.scalar = Lowering(builder)
         self.types = [self.scalar.type(dtype) for dtype in program.state_types]
 
         def per_lane() -> ir.Value:
-            memory = builder.reserve(8 * layout.n_lanes, _VECTOR_ALIGNMENT)
-            builder.write(memory, 0, ir.Constant(ir.VectorType(INT64, layout.n_lanes), None))
+            memory = builder.reserve(8 * width, _VECTOR_ALIGNMENT)
+            builder.write(memory, 0, ir.Constant(ir.VectorType(INT64, width), None))
             return memory
 
         self.state = [per_lane() for _ in self.types]
@@ -75,45 +66,37 @@ class LaneLoop:
                 waiting.set(b.and_(lanes, b.sub(lanes, INT64(1))))
             go_on_if(b.nonzero(self.busy.get()))
             go_on_if(b.not_(b.nonzero(b.load_atomic(self.batch.interrupt, "monotonic", 1, typ=BYTE))))
-            # A few long paths should not pay for empty vectors.
-            with b.if_else(b.nonzero(b.lshr(self.busy.get(), INT64(self.layout.width)))) as (many, few):
+            # A single long path should not pay for empty lanes.
+            with b.if_else(b.nonzero(b.lshr(self.busy.get(), INT64(FEW_LANES)))) as (many, few):
                 with many:
-                    waiting.set(self._step_until_due(self.layout.n_vectors))
+                    waiting.set(self._step_until_due(self.width))
                 with few:
-                    waiting.set(self._step_until_due(1))
+                    waiting.set(self._step_until_due(FEW_LANES))
         return b.nonzero(self.busy.get())
 
-    def _step_until_due(self, n_vectors: int) -> ir.Value:
-        """The hot loop. Returns a bit for each lane that has fallen due."""
-        b, width, busy = self.builder, self.layout.width, self.busy.get()
+    def _step_until_due(self, width: int) -> ir.Value:
+        """The hot loop, over the first `width` lanes. Returns a bit for each lane that has fallen due."""
+        b, busy = self.builder, self.busy.get()
+        lowering = Lowering(
+            b, width, active=b.bitcast(b.trunc(busy, ir.IntType(width)), ir.VectorType(BIT, width))
+        )
         moving = changed_leaves(self.program.step, len(self.types))
-        vectors = []
-        for first in range(0, n_vectors * width, width):
-            active = b.bitcast(b.trunc(b.lshr(busy, INT64(first)), ir.IntType(width)), ir.VectorType(BIT, width))
-            state = [
-                b.variable(b.read(memory, first, ir.VectorType(of, width)))
-                for memory, of in zip(self.state, self.types, strict=True)
-            ]
-            until = b.read(self.until, first, ir.VectorType(_TIME, width))
-            vectors.append((first, Lowering(b, width, active), state, until))
-
+        until = b.read(self.until, 0, ir.VectorType(_TIME, width))
+        state = [
+            b.variable(b.read(memory, 0, ir.VectorType(of, width)))
+            for memory, of in zip(self.state, self.types, strict=True)
+        ]
         fuel = b.variable(INT64(_STEPS_PER_POLL))
         with b.loop() as go_on_if:
-            due = INT64(0)
-            for first, lowering, state, until in vectors:
-                stepped = lowering.call(self.program.step, [*(leaf.get() for leaf in state), until])
-                for place in moving:
-                    state[place].set(stepped[place])
-                [mask] = lowering.call(self.program.due, [*stepped, until])
-                due = b.or_(due, b.shl(b.lane_bits(mask), INT64(first)))
-            due = b.and_(due, busy)
+            stepped = lowering.call(self.program.step, [*(leaf.get() for leaf in state), until])
+            for place in moving:
+                state[place].set(stepped[place])
+            due = b.and_(b.lane_bits(lowering.call(self.program.due, [*stepped, until])[0]), busy)
             go_on_if(b.not_(b.nonzero(due)))
             fuel.set(b.sub(fuel.get(), INT64(1)))
             go_on_if(b.nonzero(fuel.get()))
-
-        for first, _, state, _ in vectors:
-            for place in moving:
-                b.write(self.state[place], first, state[place].get())
+        for place in moving:
+            b.write(self.state[place], 0, state[place].get())
         return due
 
     def _serve(self, lane: ir.Value) -> None:
@@ -137,11 +120,15 @@ class LaneLoop:
             go_on_if(self.scalar.call(self.program.due, [*self._state_of(lane), until])[0])
 
     def _claim(self) -> ir.Value:
-        b = self.builder
+        """The next path. Large blocks keep threads off each other's pages, and small ones even out the end."""
+        b, batch = self.builder, self.batch
         with b.if_then(b.icmp_signed("==", self.next_path.get(), self.block_end.get())):
-            first = b.atomic_rmw("add", self.batch.unclaimed, self.batch.block, "monotonic")
+            left = b.sub(batch.n_paths, b.load_atomic(batch.unclaimed, "monotonic", 8, typ=INT64))
+            share = b.sdiv(left, b.mul(batch.n_threads, INT64(_BLOCKS_PER_THREAD)))
+            size = b.intrinsic("smax", share, INT64(1))
+            first = b.atomic_rmw("add", batch.unclaimed, size, "monotonic")
             self.next_path.set(first)
-            self.block_end.set(b.add(first, self.batch.block))
+            self.block_end.set(b.add(first, size))
         path = self.next_path.get()
         self.next_path.set(b.add(path, INT64(1)))
         return path
@@ -197,4 +184,6 @@ class LaneLoop:
         return b.read(self.batch.operands[operand], b.add(start, b.read(self.row, lane, INT64)), of)
 
     def _state_of(self, lane: ir.Value) -> list[ir.Value]:
-        return [self.builder.read(memory, lane, of) for memory, of in zip(self.state, self.types, strict=True)]
+        return [
+            self.builder.read(memory, lane, of) for memory, of in zip(self.state, self.types, strict=True)
+        ]

@@ -81,7 +81,9 @@ class Lowering:
     def compare(self, relation: str, left: ir.Value, right: ir.Value, dtype: np.dtype) -> ir.Value:
         builder = self.builder
         if dtype.kind == "f":
-            return (builder.fcmp_unordered if relation == "!=" else builder.fcmp_ordered)(relation, left, right)
+            return (builder.fcmp_unordered if relation == "!=" else builder.fcmp_ordered)(
+                relation, left, right
+            )
         return (builder.icmp_signed if dtype.kind == "i" else builder.icmp_unsigned)(relation, left, right)
 
 

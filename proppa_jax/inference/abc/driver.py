@@ -16,7 +16,13 @@ _PROBE_SIZE = 16
 
 
 def run(
-    method: str, problem: Problem, goal: Goal, seed: int, max_simulations: int, max_events: int | None, bar: Bar
+    method: str,
+    problem: Problem,
+    goal: Goal,
+    seed: int,
+    max_simulations: int,
+    max_events: int | None,
+    bar: Bar,
 ) -> tuple[Sample, Trials]:
     """With no `max_events`, the run is repeated under a higher cap while accepted paths come near it."""
     trials = Trials(problem, seed, max_simulations, _FIRST_CAP if max_events is None else max_events, bar)

@@ -1,66 +1,65 @@
 """Where the next parameters come from, once the prior has become too wide to be useful.
 
-Moves are Gaussian in the unconstrained space, shaped like the population, so units do not matter.
+Moves are made in the unconstrained space, shaped like the population, so units do not matter.
 A discrete parameter is always drawn afresh from its prior, which then cancels from every ratio.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import logsumexp, ndtri
+from jax import lax
 
+from proppa_jax.executors.maths import log_of_normal
 from proppa_jax.inference.space import ParameterSpace
 from proppa_jax.simulation.generator import scramble, seeded
 
-N_CENTRES = 256
-# The prior's share bounds every importance weight, and the wide kernel keeps the tails in reach.
-_PRIOR_SHARE, _WIDE_SHARE = 0.05, 0.15
-_NARROW_SHARE = 1 - _PRIOR_SHARE - _WIDE_SHARE
-_NARROW, _WIDE = 0.6, 1.6
+N_CENTRES = 128
+# The prior's share of the proposals bounds every importance weight.
+_PRIOR_SHARE = 0.05
+_BANDWIDTH = 0.55
 
 
 class Mixture(NamedTuple):
-    """Kernels around members of a population, mixed with the prior."""
+    """The prior, mixed with Student kernels (4 degrees of freedom) around members of a population."""
 
     centres: Any  # (centre, position)
     spread: Any  # the Cholesky factor of the population's covariance
     whitening: Any  # its inverse
 
-    def draw(self, space: ParameterSpace, seed: jax.Array, lane: jax.Array) -> tuple[jax.Array, Any]:
-        (kind, centre), noise = _randomness(seed, len(self.spread))
-        width = jnp.where(kind < _WIDE_SHARE, _WIDE, _NARROW)
-        position = self.centres[(centre * len(self.centres)).astype(int)] + width * _times(self.spread, noise)
+    def draw(self, space: ParameterSpace, seed: jax.Array) -> jax.Array:
+        (kind, centre, u, v), noise = _randomness(seed, 4, len(self.spread))
+        step = _times(self.spread, noise) * (_BANDWIDTH * lax.rsqrt(-log_of_normal(u * v) / 2))
+        position = self.centres[(centre * len(self.centres)).astype(int)] + step
         fresh = space.draw(seed)
-        return jnp.where(kind > 1 - _PRIOR_SHARE, fresh, space.moved(fresh, position)), True
+        return jnp.where(kind < _PRIOR_SHARE, fresh, space.moved(fresh, position))
 
     def log_weight(self, space: ParameterSpace, point: jax.Array) -> jax.Array:
         """The prior's density over this proposal's."""
         position, size = space.position(point), len(self.spread)
-        squares = jnp.square(self.whitening @ position - self.centres @ self.whitening.T).sum(axis=1)
-        kernels = jnp.logaddexp(
-            *(
-                logsumexp(-squares / (2 * width**2)) + np.log(share / width**size)
-                for share, width in ((_NARROW_SHARE, _NARROW), (_WIDE_SHARE, _WIDE))
-            )
-        )
-        volume = jnp.log(jnp.diag(self.spread)).sum() + size * np.log(2 * np.pi) / 2 + np.log(len(self.centres))
-        excess = kernels - volume - space.log_prior(point) - space.log_jacobian(position)
-        # Only the prior proposes a point on the edge of its support, where the position is infinite.
-        return -jnp.logaddexp(np.log(_PRIOR_SHARE), jnp.where(jnp.isnan(excess), -jnp.inf, excess))
+        own, centres = _times(self.whitening, position), self.whitening @ self.centres.T
+        squares = sum(jnp.square(own[axis] - centres[axis]) for axis in range(size))
+        kernels = (lax.rsqrt(1 + squares / (4 * _BANDWIDTH**2)) ** (4 + size)).mean()
+        log_scale = math.lgamma(2 + size / 2) - size * math.log(2 * _BANDWIDTH * math.sqrt(math.pi))
+        log_kernels = jnp.log((1 - _PRIOR_SHARE) * kernels) + log_scale - jnp.log(jnp.diag(self.spread)).sum()
+        excess = log_kernels - space.log_prior(point) - space.log_jacobian(position)
+        # A kernel can leave the range of a float, and a prior can reach the very edge of its support.
+        edge = jnp.where(jnp.isfinite(point).all(), -jnp.inf, jnp.inf)
+        return -jnp.logaddexp(math.log(_PRIOR_SHARE), jnp.where(jnp.isnan(excess), edge, excess))
 
 
 class Walk(NamedTuple):
-    """A Metropolis step from each lane's point. One that the prior ratio rejects is never simulated."""
+    """A Gaussian Metropolis step. Exactly one field is None."""
 
-    points: Any  # (lane, parameter)
-    spread: Any  # a factor of the step's covariance, or else None
-    steps: Any  # a standard deviation in each parameter's own units, or else None
+    spread: Any  # a factor of the step's covariance in the unconstrained space
+    steps: Any  # a standard deviation in each parameter's own units
 
-    def draw(self, space: ParameterSpace, seed: jax.Array, lane: jax.Array) -> tuple[jax.Array, Any]:
-        old, fresh = self.points[lane], space.draw(seed)
-        (uniform, _), noise = _randomness(seed, len(space.continuous))
+    def draw(self, space: ParameterSpace, seed: jax.Array, old: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A new point, and whether the prior ratio accepts it. If not, it need not be simulated."""
+        fresh = space.draw(seed)
+        [uniform], noise = _randomness(seed, 1, len(space.continuous))
         if self.steps is not None:
             new = fresh.at[space.continuous].set(old[space.continuous] + self.steps * noise)
             volumes: Any = 0.0
@@ -68,7 +67,7 @@ class Walk(NamedTuple):
             position = space.position(old) + _times(self.spread, noise)
             new = space.moved(fresh, position)
             volumes = space.log_jacobian(position) - space.log_jacobian(space.position(old))
-        return new, jnp.log(uniform) < space.log_prior(new) - space.log_prior(old) + volumes
+        return new, log_of_normal(uniform) < space.log_prior(new) - space.log_prior(old) + volumes
 
 
 def spread_of(positions: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -83,13 +82,13 @@ def spread_of(positions: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return scales[:, None] * np.linalg.cholesky((1 - shrinkage) * correlation + shrinkage * np.eye(size))
 
 
-def _randomness(seed: jax.Array, n_normals: int) -> tuple[jax.Array, jax.Array]:
-    """Two uniforms and some normals, apart from the streams that the prior draws use."""
+def _randomness(seed: jax.Array, n_uniforms: int, n_normals: int) -> tuple[list[jax.Array], jax.Array]:
+    """Uniforms and normals, apart from the streams that the prior draws use."""
     generator, uniforms = seeded(scramble(seed), 0), []
-    for _ in range(2 + n_normals):
+    for _ in range(n_uniforms + n_normals):
         uniform, generator = generator.uniform()
         uniforms.append(uniform)
-    return jnp.stack(uniforms[:2]), ndtri(jnp.array(uniforms[2:]))
+    return uniforms[:n_uniforms], math.sqrt(2) * lax.erf_inv(2 * jnp.array(uniforms[n_uniforms:]) - 1)
 
 
 def _times(matrix: jax.Array, vector: jax.Array) -> jax.Array:

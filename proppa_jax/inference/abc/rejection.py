@@ -9,7 +9,9 @@ from proppa_jax.inference.abc.trials import Particles, Prior, Trials
 def sample(trials: Trials, goal: Goal) -> Sample:
     """The closest draws so far are kept too, as the answer where `eps` is absent or out of reach."""
     n, spent = goal.n_samples, trials.n_simulations
-    n_planned = trials.remaining if goal.eps is not None else min(trials.remaining, round(n / goal.min_acceptance))
+    n_planned = (
+        trials.remaining if goal.eps is not None else min(trials.remaining, round(n / goal.min_acceptance))
+    )
     trials.bar.stage("Rejection")
     kept: list[Particles] = []
     bar, n_tried, n_passed = np.inf, 0, 0
@@ -26,7 +28,9 @@ def sample(trials: Trials, goal: Goal) -> Sample:
     pool = Particles.joined(kept)
     if n_passed >= n:
         # The first to pass, since the closest would be draws for a lower threshold.
-        return Sample(pool[pool.distances < goal.threshold][:n], goal.threshold, n_passed / n_tried, REACHED, True)
+        return Sample(
+            pool[pool.distances < goal.threshold][:n], goal.threshold, n_passed / n_tried, REACHED, True
+        )
     if not pool.size:
         raise trials.failure()
     draws = _closest(pool, n)

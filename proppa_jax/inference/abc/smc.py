@@ -64,7 +64,11 @@ def descend(trials: Trials, goal: Goal) -> tuple[Population, str, list[float]]:
         trials.bar.stage(f"Generation {len(thresholds) + 1}, threshold {threshold:.4g}")
         start = _empty(trials, threshold, _proposal(trials, population, threshold))
         # With no eps, a generation is given up once it is plainly below the stated acceptance rate.
-        allowance = np.inf if goal.eps is not None else min(4 * goal.n_particles / goal.min_acceptance, trials.remaining / 2)
+        allowance = (
+            np.inf
+            if goal.eps is not None
+            else min(4 * goal.n_particles / goal.min_acceptance, trials.remaining / 2)
+        )
         candidate = _grow(trials, start, goal.n_particles / 2, allowance)
         if candidate.ess < goal.n_particles / 2:
             return population, _reason_for_shortfall(trials, goal, candidate), thresholds
@@ -73,7 +77,9 @@ def descend(trials: Trials, goal: Goal) -> tuple[Population, str, list[float]]:
     return population, stopped, thresholds
 
 
-def resampled(trials: Trials, goal: Goal, population: Population, stopped: str, thresholds: list[float]) -> Sample:
+def resampled(
+    trials: Trials, goal: Goal, population: Population, stopped: str, thresholds: list[float]
+) -> Sample:
     chosen = resample(trials.rng, population.weights, goal.n_samples)
     reached = goal.eps is None or population.threshold <= goal.threshold
     filled = population.ess >= goal.n_samples
@@ -151,18 +157,30 @@ def _grow(trials: Trials, population: Population, wanted_ess: float, allowance: 
     parts, log_weights = [population.particles], [population.log_weights]
     n_tried, n_kept, ess = population.n_simulations, population.particles.size, population.ess
     moments = np.array([np.logaddexp.reduce(power * population.log_weights) for power in (1, 2)])
-    while ess < wanted_ess + _ROUNDING and trials.remaining and n_tried < allowance and n_kept < _COLLAPSE * wanted_ess:
+    while (
+        ess < wanted_ess + _ROUNDING
+        and trials.remaining
+        and n_tried < allowance
+        and n_kept < _COLLAPSE * wanted_ess
+    ):
         still_needed = 1.05 * (wanted_ess - ess) * max(n_tried, 1) / max(ess, 1)
-        batch = trials.run(population.proposal, min(still_needed + 16, allowance - n_tried), population.threshold)
+        batch = trials.run(
+            population.proposal, min(still_needed + 16, allowance - n_tried), population.threshold
+        )
         n_tried += batch.size
         if (passed := batch[np.isfinite(batch.distances)]).size:
             parts.append(passed)
             log_weights.append(_weigh(trials.problem.space, population.proposal, passed.points))
-            moments = np.logaddexp(moments, [np.logaddexp.reduce(power * log_weights[-1]) for power in (1, 2)])
+            moments = np.logaddexp(
+                moments, [np.logaddexp.reduce(power * log_weights[-1]) for power in (1, 2)]
+            )
             n_kept, ess = n_kept + passed.size, np.exp(2 * moments[0] - moments[1])
         trials.report(ess / wanted_ess)
     return replace(
-        population, particles=Particles.joined(parts), log_weights=np.concatenate(log_weights), n_simulations=n_tried
+        population,
+        particles=Particles.joined(parts),
+        log_weights=np.concatenate(log_weights),
+        n_simulations=n_tried,
     )
 
 
@@ -185,7 +203,9 @@ def _positions(space: ParameterSpace, points: jax.Array) -> jax.Array:
 def _in_blocks(function: Callable[[np.ndarray], jax.Array], points: np.ndarray) -> np.ndarray:
     """Blocks of one size, so that any number of points needs one compilation."""
     starts = range(0, len(points), _BLOCK)
-    blocks = [function(points.take(np.arange(start, start + _BLOCK), axis=0, mode="clip")) for start in starts]
+    blocks = [
+        function(points.take(np.arange(start, start + _BLOCK), axis=0, mode="clip")) for start in starts
+    ]
     return np.concatenate(blocks)[: len(points)]
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from proppa_jax.inference.progress import Bar
 from proppa_jax.inference.space import ParameterSpace
 from proppa_jax.simulation.failures import failure_text
 from proppa_jax.simulation.generator import path_seeds, scramble
+from proppa_jax.simulation.ssa import Ending
 from proppa_jax.simulation.status import Status
 
 _PILOT_SIZE = 256
@@ -23,9 +25,9 @@ _PATIENCE = 4096
 
 
 class Particles(NamedTuple):
-    points: np.ndarray  # (particle, parameter)
-    distances: np.ndarray
-    n_events: np.ndarray
+    points: Any  # (particle, parameter)
+    distances: Any
+    n_events: Any
 
     def __getitem__(self, which: Any) -> "Particles":  # type: ignore[override]
         return Particles(*(field[which] for field in self))
@@ -40,32 +42,55 @@ class Particles(NamedTuple):
 
 
 class Prior(NamedTuple):
-    """A proposal is a tree of arrays with a `draw`, which returns a point and whether to simulate it."""
+    """A proposal is a tree of arrays with a `draw`."""
 
-    def draw(self, space: ParameterSpace, seed: jax.Array, lane: jax.Array) -> tuple[jax.Array, Any]:
-        return space.draw(seed), True
+    def draw(self, space: ParameterSpace, seed: jax.Array) -> jax.Array:
+        return space.draw(seed)
 
 
 class Problem:
-    """The compiled functions of one model and data set. `describe` counts failures by their reason."""
+    """The compiled functions of one model and data set. `describe` counts failures by their reason.
 
-    def __init__(self, space: ParameterSpace, comparison: Comparison, describe: Callable[..., Counter[str]]) -> None:
+    A trial whose budget of events is negative is padding, and is not simulated.
+    """
+
+    def __init__(
+        self, space: ParameterSpace, comparison: Comparison, describe: Callable[..., Counter[str]]
+    ) -> None:
         self.space, self.comparison, self.describe = space, comparison, describe
         self.propose = Compiled(self._propose)
         self.measure = Compiled(self._measure)
+        self.walk = Compiled(self._walk)
         self.deviations = Compiled(self._deviations)
 
-    def _propose(self, proposal: Any, seed: jax.Array, index: jax.Array, budgets: jax.Array) -> tuple[Any, ...]:
+    def _propose(self, proposal: Any, seed: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
         seeds = path_seeds(seed, index)
-        draw = jax.vmap(lambda seed, lane: proposal.draw(self.space, seed, lane))
-        points, wanted = draw(scramble(~seeds), index - index[0])
-        return seeds, points, jnp.where(wanted, budgets, -1)
+        return seeds, jax.vmap(partial(proposal.draw, self.space))(scramble(~seeds))
 
     def _measure(self, seeds: Any, points: Any, budgets: Any, threshold: Any, weights: Any) -> Any:
         def one(seed: jax.Array, point: jax.Array, budget: jax.Array) -> Any:
             return self.comparison.distance(seed, self.space.named(point), budget, threshold, weights)
 
         return jax.vmap(one)(seeds, points, budgets)
+
+    def _walk(
+        self, walk: Any, start: Particles, seed: Any, index: Any, budgets: Any, threshold: Any, weights: Any
+    ) -> Any:
+        def step(current: Particles, row: tuple[jax.Array, jax.Array]) -> tuple[Particles, Any]:
+            seeds, budgets = row
+            points, wanted = jax.vmap(partial(walk.draw, self.space))(scramble(~seeds), current.points)
+            distances, ending = self._measure(
+                seeds, points, jnp.where(wanted, budgets, -1), threshold, weights
+            )
+            moved = (ending.status == 0) & (distances < threshold)
+            current = Particles(
+                jnp.where(moved[:, None], points, current.points),
+                jnp.where(moved, distances, current.distances),
+                jnp.where(moved, ending.n_events, current.n_events),
+            )
+            return current, (current, moved, wanted, distances, ending)
+
+        return jax.lax.scan(step, start, (path_seeds(seed, index), budgets))[1]
 
     def _deviations(self, seeds: Any, points: Any, budgets: Any) -> jax.Array:
         return jax.vmap(self.comparison.deviations)(seeds, jax.vmap(self.space.named)(points), budgets)
@@ -75,7 +100,12 @@ class Trials:
     """One run's use of a problem. Each trial has its own stream, fixed by the seed and its number."""
 
     def __init__(self, problem: Problem, seed: int, max_simulations: int, max_events: int, bar: Bar) -> None:
-        self.problem, self.max_simulations, self.max_events, self.bar = problem, max_simulations, max_events, bar
+        self.problem, self.max_simulations, self.max_events, self.bar = (
+            problem,
+            max_simulations,
+            max_events,
+            bar,
+        )
         self.rng = np.random.default_rng(seed)
         self.weights = np.ones(problem.comparison.n_scales)
         self.n_simulations = self._n_proposed = 0
@@ -90,18 +120,28 @@ class Trials:
     def remaining(self) -> int:
         return self.max_simulations - self.n_simulations
 
-    def batch_size(self, n_wanted: float) -> int:
-        return batch_size(int(n_wanted), self.problem.comparison.bytes_per_trial)
-
     def run(self, proposal: Any, n_wanted: float, threshold: float) -> Particles:
         """One batch, of `n_wanted` trials at most. A distance is infinite unless it is below the threshold."""
         seeds, points, budgets, n = self._propose(proposal, n_wanted)
         measured = self.problem.measure(seeds, points, budgets, np.float64(threshold), self.weights)
-        distances, (status, n_events, culprit) = jax.tree.map(lambda array: np.asarray(array)[:n], measured)
-        simulated = np.asarray(budgets)[:n] >= 0
-        self._account(status * simulated, culprit, simulated & (status == 0) & np.isnan(distances), simulated)
-        passed = (status == 0) & (distances < threshold)
-        return Particles(np.asarray(points)[:n], np.where(passed, distances, np.inf), n_events)
+        points, distances, ending = _first(n, (points, *measured))
+        self._account(np.ones(n, bool), distances, ending)
+        passed = (ending.status == 0) & (distances < threshold)
+        return Particles(points, np.where(passed, distances, np.inf), ending.n_events)
+
+    def walk(self, walk: Any, start: Particles, most_steps: int, threshold: float) -> tuple[Particles, int]:
+        """One batch of Metropolis steps. Returns the states, with axes (step, chain), and the number of moves."""
+        n_rows = max(1, self._batch_size(self.max_simulations) // start.size)
+        n = min(n_rows, most_steps)
+        index, budgets = (
+            array.reshape(n_rows, -1) for array in self._number(n * start.size, n_rows * start.size)
+        )
+        walked = self.problem.walk(
+            walk, start, self._seed, index, budgets, np.float64(threshold), self.weights
+        )
+        states, moved, *outcomes = _first(n, walked)
+        self._account(*jax.tree.map(np.ravel, outcomes))
+        return states, int(moved.sum())
 
     def fix_scales(self) -> None:
         """Weigh each part of the distance by the inverse of its median size under the prior."""
@@ -121,22 +161,39 @@ class Trials:
     def report(self, fraction: float) -> None:
         self.bar.update(fraction, f"{self.n_simulations:,} simulations")
 
-    def _propose(self, proposal: Any, n_wanted: float) -> tuple[Any, Any, Any, int]:
-        size = self.batch_size(n_wanted)
-        n = min(size, max(int(n_wanted), 1), self.remaining)
-        lanes = np.arange(size)
-        arguments = (proposal, self._seed, self._n_proposed + lanes, np.where(lanes < n, self.max_events, -1))
-        self._n_proposed += n
-        return *self.problem.propose.for_arguments(*arguments)(*arguments), n
+    def _batch_size(self, n_wanted: float) -> int:
+        return batch_size(int(n_wanted), self.problem.comparison.bytes_per_trial)
 
-    def _account(self, status: np.ndarray, culprit: np.ndarray, undefined: np.ndarray, simulated: np.ndarray) -> None:
+    def _number(self, n: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """The numbers and budgets of the next `n` trials, padded to `size`."""
+        lanes, first = np.arange(size), self._n_proposed
+        self._n_proposed += n
+        return first + lanes, np.where(lanes < n, self.max_events, -1)
+
+    def _propose(self, proposal: Any, n_wanted: float) -> tuple[Any, Any, Any, int]:
+        size = self._batch_size(n_wanted)
+        n = min(size, max(int(n_wanted), 1), self.remaining)
+        index, budgets = self._number(n, size)
+        seeds, points = self.problem.propose.for_arguments(proposal, self._seed, index)(
+            proposal, self._seed, index
+        )
+        return seeds, points, budgets, n
+
+    def _account(self, simulated: np.ndarray, distances: np.ndarray, ending: Ending) -> None:
+        status = ending.status * simulated
         self.n_simulations += int(simulated.sum())
         self._n_measured += int(simulated.sum())
         self.n_over_budget += int((status == Status.EVENT_BUDGET).sum())
-        self.cut_off += self.problem.describe(status, culprit, self.max_events)
-        self.cut_off += Counter({"had an undefined distance": int(undefined.sum())})
+        self.cut_off += self.problem.describe(status, ending.culprit, self.max_events)
+        self.cut_off += Counter(
+            {"had an undefined distance": int(np.isnan(distances[ending.status == 0]).sum())}
+        )
         if self.cut_off.total() >= max(_PATIENCE, self._n_measured):
             raise self.failure()
 
     def failure(self) -> RunError:
         return RunError(f"No simulation could be compared with the data: {failure_text(self.cut_off)}.")
+
+
+def _first(n: int, arrays: Any) -> Any:
+    return jax.tree.map(lambda array: np.asarray(array)[:n], arrays)

@@ -1,0 +1,1 @@
+"""Rate equations, the linear noise approximation, moment closure and steady states."""

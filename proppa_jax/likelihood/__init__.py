@@ -1,0 +1,1 @@
+"""One module for each way of scoring data, all with the signature in `base`."""

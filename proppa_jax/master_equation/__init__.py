@@ -1,0 +1,1 @@
+"""Distributions over a finite, or truncated, set of states."""
