@@ -1,11 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 PYTEST_ARGS ?=
+# rebop needs Python 3.12 or later.
+PEER_PYTHON ?= $(PYTHON)
+PEERS ?= .venv-peers
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install test lint demo
+.PHONY: install test lint demo bench
 
 install: $(INSTALLED)
 
@@ -26,3 +29,15 @@ lint: install
 
 demo: install
 	$(BIN)/proppa infer models/rumour.proppa
+
+$(PEERS)/.installed: experiments/benchmarks/peers.txt
+	$(PEER_PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
+	touch $@
+
+BENCHMARKS ?= exact_simulation abc_rumour
+
+bench: install $(PEERS)/.installed
+	for name in $(BENCHMARKS); do \
+		$(BIN)/python experiments/benchmarks/$$name.py --peers $(abspath $(PEERS))/bin/python || exit; \
+	done

@@ -8,10 +8,10 @@ from proppa_jax.errors import ProppaError, ProppaWarning
 if TYPE_CHECKING:
     from proppa_jax.api.data import read_data
     from proppa_jax.api.infer import infer
-    from proppa_jax.api.summary import summary
     from proppa_jax.api.model import Model, load, parse
     from proppa_jax.api.predict import predict
     from proppa_jax.api.simulate import simulate, simulator
+    from proppa_jax.api.summary import summary
     from proppa_jax.simulation.status import Status
 
 # Names load on first use, so that the command prints its help without importing JAX.

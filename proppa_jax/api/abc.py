@@ -110,6 +110,7 @@ def _result(goal: Goal, sample: Sample, trials: Trials) -> Result:
             "Accepted paths come near the cap on events, which may bias the draws. Raise max_events."
         )
     scaled = goal.eps is None and trials.weights.size > 0
+    units = " in scaled units" if scaled else ""
     return Result(
         points=sample.draws.points.reshape(sample.n_chains, -1, sample.draws.points.shape[1]),
         statistics={"distance": sample.draws.distances.reshape(sample.n_chains, -1)},
@@ -125,7 +126,7 @@ def _result(goal: Goal, sample: Sample, trials: Trials) -> Result:
             **sample.details,
         },
         report=(
-            f"{trials.n_simulations:,} simulations; threshold {threshold:.4g}{' in scaled units' if scaled else ''}, "
+            f"{trials.n_simulations:,} simulations; threshold {threshold:.4g}{units}, "
             f"with {sample.acceptance_rate:.2%} accepted. It stopped because {sample.stopped}."
         ),
         notices=notices,

@@ -85,7 +85,7 @@ def output_times(times: Any) -> np.ndarray:
         )
     for index in np.flatnonzero(np.diff(grid) < 0)[:1]:
         raise ProppaError(
-            f"times must not decrease, but times[{index}] is {grid[index]:g} and the next is {grid[index + 1]:g}."
+            f"times must not decrease, but times[{index}] is {grid[index]:g}, then {grid[index + 1]:g}."
         )
     return grid
 

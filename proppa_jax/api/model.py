@@ -73,6 +73,11 @@ class Model:
         return self.network.species
 
     @property
+    def columns(self) -> tuple[str, ...]:
+        """What data can hold: measures, observables, then species."""
+        return self.network.columns
+
+    @property
     def priors(self) -> dict[str, Distribution]:
         """The uncertain parameters, in the order of their declaration."""
         return dict(self.network.priors)

@@ -55,7 +55,7 @@ def _joint_draws(network: Network, fit: Any) -> dict[str, np.ndarray]:
     ours = getattr(source, "attrs", {}).get("inference_library") == "proppa_jax"
     wanted = (*network.priors, *(() if ours else network.constants))
     draws = {
-        name: arguments.numbers(f"The draws of {name}", values)
+        str(name): arguments.numbers(f"The draws of {name}", values)
         for name, values in source.items()
         if name in wanted
     }

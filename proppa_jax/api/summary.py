@@ -10,7 +10,7 @@ from proppa_jax.inference.posterior import summarise
 
 
 def summary(fit: Any) -> pd.DataFrame:
-    """Each parameter's mean, sd, quantiles and effective sample size, and R-hat if there are several chains."""
+    """Each parameter's mean, sd, quantiles and effective sample size, with R-hat for several chains."""
     draws = posterior_of(fit)
     if draws is None:
         raise ProppaError(f"summary takes what pj.infer returns, not {type(fit).__name__}.")

@@ -37,7 +37,7 @@ class Compiled:
 
     def for_arguments(self, *arguments: Any) -> jax.stages.Compiled:
         leaves, structure = jax.tree.flatten(arguments)
-        signature = (structure, *((np.shape(leaf), np.result_type(leaf)) for leaf in leaves))
+        signature = (structure, *((np.shape(leaf), jax.dtypes.result_type(leaf)) for leaf in leaves))
         if signature not in self._versions:
             self._versions[signature] = self._function.lower(*arguments).compile()
         return self._versions[signature]

@@ -117,4 +117,4 @@ def _exp_series() -> tuple[float, ...]:
 def _economised(taylor: Sequence[float], domain: tuple[float, float], n_terms: int) -> tuple[float, ...]:
     """A short polynomial whose error is spread evenly over the domain."""
     chebyshev = Polynomial(taylor).convert(kind=Chebyshev, domain=domain).truncate(n_terms)
-    return tuple(chebyshev.convert(kind=Polynomial).coef.tolist())
+    return tuple(map(float, chebyshev.convert(kind=Polynomial).coef))

@@ -32,9 +32,8 @@ def as_arviz(tree: xr.DataTree) -> Any:
         warnings.simplefilter("ignore", FutureWarning)  # it announces version 1 on import
         import arviz
 
-    return arviz.InferenceData(
-        attrs=tree.attrs, **{name: node.to_dataset() for name, node in tree.children.items()}
-    )
+    container: Any = arviz.InferenceData
+    return container(attrs=tree.attrs, **{name: node.to_dataset() for name, node in tree.children.items()})
 
 
 def posterior_of(fit: Any) -> xr.Dataset | None:
@@ -47,7 +46,7 @@ def read_draws(path: Path) -> Any:
     """A fit that was written as NetCDF, or the columns of a CSV file of draws."""
     try:
         if path.suffix.lower() == ".csv":
-            table = pd.read_csv(path, float_precision="round_trip")
+            table = pd.read_csv(path)
             return {name.strip(): column.to_numpy() for name, column in table.items()}
         with xr.open_datatree(path, engine="h5netcdf") as tree:
             return tree.load()
@@ -78,7 +77,7 @@ def write_paths(paths: xr.Dataset, path: Path) -> None:
 
 def write_original(tree: xr.DataTree, names: list[str], path: Path) -> None:
     """The original tool's output: a row for each draw, a column for each parameter, and no header."""
-    draws = np.stack([tree["posterior"][name].values.ravel() for name in names], axis=1)
+    draws = np.stack([np.ravel(tree["posterior"][name]) for name in names], axis=1)
     _atomically(path, lambda temporary: np.savetxt(temporary, draws))
 
 
@@ -93,7 +92,7 @@ def paths_table(paths: xr.Dataset) -> pd.DataFrame:
     for name in paths["parameter"].values:
         values = np.repeat(paths["params"].sel(parameter=name).values, n_times)
         columns[f"param({name})" if name in columns else name] = values
-    table = pd.DataFrame(columns)
+    table = pd.DataFrame({name: _whole_if_possible(values) for name, values in columns.items()})
     for place, (name, values) in enumerate(
         {
             "path": np.repeat(np.arange(n_paths), n_times),
@@ -103,6 +102,15 @@ def paths_table(paths: xr.Dataset) -> pd.DataFrame:
     ):
         table.insert(place, f"{name}()" if name in table else name, values)
     return table.set_index(list(table.columns[:2]))
+
+
+def _whole_if_possible(values: np.ndarray) -> Any:
+    present = values[~np.isnan(values)]
+    return (
+        pd.array(values, "Int64")
+        if ((np.abs(present) < 2**53) & (np.floor(present) == present)).all()
+        else values
+    )
 
 
 def _write(result: xr.Dataset | xr.DataTree, path: Path, table: Callable[[], pd.DataFrame]) -> None:

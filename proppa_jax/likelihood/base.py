@@ -46,6 +46,7 @@ def in_both_modes(function: Callable[..., Any]) -> Callable[..., Any]:
     wrapped = jax.custom_jvp(function)
 
     def derivative(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+        structure: Any
         leaves, structure = jax.tree.flatten(primals)
         directions = structure.flatten_up_to(tangents)
         moving = [place for place, leaf in enumerate(directions) if not isinstance(leaf, SymbolicZero)]

@@ -4,13 +4,12 @@ import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax.numpy as jnp
 import sympy
+from sympy import Expr as Expr
 from sympy.core.parameters import distribute
-
-Expr: TypeAlias = sympy.Expr
 
 # No identifier can spell this name, so a model is free to define its own `time`.
 TIME = "time()"

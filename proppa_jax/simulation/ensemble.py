@@ -74,8 +74,8 @@ class Ensemble:
         bytes_per_path = 8 * len(times) * (len(self._network.species) + len(self._network.columns))
         size = batch_size(n_paths, bytes_per_path)
         varying = {name: value for name, value in params.items() if value.ndim}
-        shared = {**self._network.constants, **params}
-        shared = {name: np.float64(value) for name, value in shared.items() if name not in varying}
+        numbers: dict[str, Any] = {**self._network.constants, **params}
+        shared = {name: np.float64(value) for name, value in numbers.items() if name not in varying}
 
         def arguments(first: int) -> tuple[Any, ...]:
             index = np.arange(first, first + size)

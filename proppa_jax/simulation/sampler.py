@@ -20,7 +20,7 @@ from proppa_jax.simulation.ssa import DirectMethod, Ending, Start
 from proppa_jax.simulation.status import Status
 
 STEP_RULES = {"ssa": DirectMethod}
-PRECISIONS = {"double": np.dtype(np.float64), "single": np.dtype(np.float32)}
+PRECISIONS: dict[str, np.dtype] = {"double": np.dtype(np.float64), "single": np.dtype(np.float32)}
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,7 @@ def _poisson_by_inversion(generator: Generator, mean: jax.Array) -> Draw:
     search = lax.while_loop(
         lambda s: (s[2] > s[1]) & (s[1] > 1e-18), next_count, (0.0, jnp.exp(-mean), uniform)
     )
-    return search[0], generator
+    return jnp.asarray(search[0]), generator
 
 
 def _poisson_by_rejection(generator: Generator, mean: jax.Array) -> Draw:

@@ -35,7 +35,7 @@ CallFrame = _struct(
 
 # The arguments of the functions that the handler calls, by the function's name.
 ARGUMENTS = {
-    name: _struct(f"{name}_Args", **fields)
+    name: _struct(f"{name}_Args", **fields)  # type: ignore[arg-type]
     for name, fields in {
         "Error_Create": {"message": c_void_p, "errc": c_int},
         "Error_Destroy": {"error": c_void_p},

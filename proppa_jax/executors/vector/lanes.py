@@ -120,7 +120,7 @@ class LaneLoop:
             go_on_if(self.scalar.call(self.program.due, [*self._state_of(lane), until])[0])
 
     def _claim(self) -> ir.Value:
-        """The next path. Large blocks keep threads off each other's pages, and small ones even out the end."""
+        """Large blocks keep threads off each other's pages, and small ones even out the end."""
         b, batch = self.builder, self.batch
         with b.if_then(b.icmp_signed("==", self.next_path.get(), self.block_end.get())):
             left = b.sub(batch.n_paths, b.load_atomic(batch.unclaimed, "monotonic", 8, typ=INT64))

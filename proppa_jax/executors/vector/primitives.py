@@ -48,10 +48,10 @@ class Lowering:
             raise UnsupportedError("arrays inside a step")
         values = dict(zip(jaxpr.invars, arguments, strict=True))
         for variable, constant in zip(jaxpr.constvars, function.consts, strict=True):
-            values[variable] = self.constant(constant, variable.aval.dtype)
+            values[variable] = self.constant(constant, _dtype(variable))
 
         def read(atom: Any) -> ir.Value:
-            return self.constant(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+            return self.constant(atom.val, _dtype(atom)) if isinstance(atom, Literal) else values[atom]
 
         for equation in jaxpr.eqns:
             rule = _RULES.get(equation.primitive.name)
@@ -90,12 +90,16 @@ class Lowering:
 Rule = Callable[..., Any]
 
 
+def _dtype(atom: Any) -> np.dtype:
+    return atom.aval.dtype
+
+
 def _operand_type(equation: JaxprEqn, place: int = 0) -> np.dtype:
-    return equation.invars[place].aval.dtype
+    return _dtype(equation.invars[place])
 
 
 def _result_type(equation: JaxprEqn) -> np.dtype:
-    return equation.outvars[0].aval.dtype
+    return _dtype(equation.outvars[0])
 
 
 def _by_kind(**names: str) -> Rule:
@@ -169,7 +173,7 @@ def _select(lowering: Lowering, equation: JaxprEqn, which: ir.Value, *cases: ir.
 
 
 def _inline(lowering: Lowering, equation: JaxprEqn, *operands: ir.Value) -> list[ir.Value]:
-    if equation.params.get("name") == maths.multiply_add.__name__:
+    if equation.params.get("name") == "multiply_add":
         return [lowering.builder.intrinsic("fmuladd", *operands)]
     return lowering.call(equation.params.get("jaxpr") or equation.params["call_jaxpr"], operands)
 
@@ -177,7 +181,7 @@ def _inline(lowering: Lowering, equation: JaxprEqn, *operands: ir.Value) -> list
 def _cond(lowering: Lowering, equation: JaxprEqn, which: ir.Value, *operands: ir.Value) -> list[ir.Value]:
     """Run each branch that some lane takes."""
     builder, dtype = lowering.builder, _operand_type(equation)
-    results = [builder.variable(lowering.constant(0, result.aval.dtype)) for result in equation.outvars]
+    results = [builder.variable(lowering.constant(0, _dtype(result))) for result in equation.outvars]
     for index, branch in enumerate(equation.params["branches"]):
         taken = lowering.within(lowering.compare("==", which, lowering.constant(index, dtype), dtype))
         with builder.if_then(lowering.any(taken)):

@@ -160,9 +160,7 @@ def _report_undefined(entries: np.ndarray) -> None:
     advice = "Missing cells reach summary as NaN, which functions such as jnp.nanmean skip."
     if not np.isfinite(entries).any():
         raise ProppaError(f"The summary of the data is not finite. {advice}")
-    notify(
-        f"{(~np.isfinite(entries)).sum()} entries of the data's summary are not finite, and are left out. {advice}"
-    )
+    notify(f"{(~np.isfinite(entries)).sum()} undefined entries of the summary are left out. {advice}")
 
 
 def _with_start_rows(network: Network, data: Observations) -> np.ndarray:

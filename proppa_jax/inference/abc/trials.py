@@ -20,6 +20,8 @@ from proppa_jax.simulation.ssa import Ending
 from proppa_jax.simulation.status import Status
 
 _PILOT_SIZE = 256
+# Padding a small batch costs less than compiling another size.
+_SMALLEST_BATCH = 4096
 # If this many trials fail before one succeeds, the model cannot be simulated.
 _PATIENCE = 4096
 
@@ -121,7 +123,7 @@ class Trials:
         return self.max_simulations - self.n_simulations
 
     def run(self, proposal: Any, n_wanted: float, threshold: float) -> Particles:
-        """One batch, of `n_wanted` trials at most. A distance is infinite unless it is below the threshold."""
+        """One batch, of `n_wanted` trials at most. A distance that does not pass is infinite."""
         seeds, points, budgets, n = self._propose(proposal, n_wanted)
         measured = self.problem.measure(seeds, points, budgets, np.float64(threshold), self.weights)
         points, distances, ending = _first(n, (points, *measured))
@@ -130,7 +132,7 @@ class Trials:
         return Particles(points, np.where(passed, distances, np.inf), ending.n_events)
 
     def walk(self, walk: Any, start: Particles, most_steps: int, threshold: float) -> tuple[Particles, int]:
-        """One batch of Metropolis steps. Returns the states, with axes (step, chain), and the number of moves."""
+        """One batch of Metropolis steps. Returns the states (step, chain) and the number of moves."""
         n_rows = max(1, self._batch_size(self.max_simulations) // start.size)
         n = min(n_rows, most_steps)
         index, budgets = (
@@ -148,8 +150,8 @@ class Trials:
         n_wanted = min(_PILOT_SIZE, self.remaining // 10)
         if not self.weights.size or not n_wanted:
             return
-        pilots = []
-        while (n_done := sum(map(len, pilots))) < n_wanted:
+        pilots: list[np.ndarray] = []
+        while (n_done := sum(len(pilot) for pilot in pilots)) < n_wanted:
             *batch, n = self._propose(Prior(), n_wanted - n_done)
             pilots.append(np.asarray(self.problem.deviations(*batch))[:n])
         self.n_simulations += n_wanted
@@ -162,7 +164,7 @@ class Trials:
         self.bar.update(fraction, f"{self.n_simulations:,} simulations")
 
     def _batch_size(self, n_wanted: float) -> int:
-        return batch_size(int(n_wanted), self.problem.comparison.bytes_per_trial)
+        return batch_size(max(int(n_wanted), _SMALLEST_BATCH), self.problem.comparison.bytes_per_trial)
 
     def _number(self, n: int, size: int) -> tuple[np.ndarray, np.ndarray]:
         """The numbers and budgets of the next `n` trials, padded to `size`."""

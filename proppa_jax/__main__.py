@@ -1,0 +1,3 @@
+from proppa_jax.cli import main
+
+main()

@@ -1,0 +1,147 @@
+"""The commands and their options."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import proppa_jax as pj
+from proppa_jax.cli import options as opt
+from proppa_jax.cli.console import reporting
+
+ORIGINAL_FORM = "MODEL"
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(pj.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def proppa(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Probabilistic programming for stochastic reaction networks.
+
+    The exit status is 0 for success, 2 for bad input, and 1 for a run that failed or missed its target.
+    """
+
+
+@app.command("check")
+@reporting()
+def check(model: opt.ModelFile) -> None:
+    """Show a model as it is understood, and check its data."""
+    from proppa_jax.cli.describe import describe
+
+    print(describe(pj.load(model)))
+
+
+@app.command("simulate")
+@reporting()
+def simulate(
+    model: opt.ModelFile,
+    until: opt.Until,
+    points: opt.Points = 101,
+    paths: Annotated[int, Option(min=1, help="How many paths.")] = 1,
+    values: opt.Values = None,
+    method: Annotated[str, Option(help="The simulator.")] = "ssa",
+    seed: opt.Seed = None,
+    out: opt.Output = None,
+    max_events: opt.MaxEvents = None,
+    precision: Annotated[str, Option(help="double or single.")] = "double",
+    uncertainty: Annotated[str, Option(help="once a path, or imprecise: after every jump.")] = "once",
+) -> None:
+    """Simulate paths. With no -o, they are printed as CSV."""
+    from proppa_jax.cli import output
+
+    output.prepare(out, [model])
+    chosen = opt.given(method=method, max_events=max_events, precision=precision, uncertainty=uncertainty)
+    times, params = opt.grid(until, points), opt.values(values)
+    output.paths(pj.simulate(pj.load(model), times, params=params, n_paths=paths, seed=seed, **chosen), out)
+
+
+@app.command("infer")
+@reporting()
+def infer(
+    model: opt.ModelFile,
+    data: opt.DataFiles = None,
+    method: Annotated[str | None, Option(help="In place of the infer line.")] = None,
+    samples: Annotated[int | None, Option(min=1, help="How many draws.")] = None,
+    seed: opt.Seed = None,
+    out: opt.Output = None,
+    time: opt.TimeColumn = None,
+    series: opt.SeriesColumns = None,
+    columns: opt.Renamings = None,
+    eps: Annotated[str | None, Option(help="ABC's threshold, or auto.")] = None,
+    max_simulations: Annotated[float | None, Option(metavar="N", help="ABC's budget.")] = None,
+    max_events: opt.MaxEvents = None,
+) -> None:
+    """Draw from the posterior, and print its summary."""
+    from proppa_jax.api.infer import fit
+    from proppa_jax.cli import output
+
+    loaded = pj.load(model)
+    files = data or list(loaded.settings.data)
+    output.prepare(out, [model, *files])
+    tables = _tables(files, time, series, columns)
+    chosen = opt.given(eps=opt.threshold(eps), max_simulations=max_simulations, max_events=max_events)
+    output.posterior(fit(loaded, tables, method, samples, seed, True, chosen), out, list(loaded.priors))
+
+
+@app.command("predict")
+@reporting()
+def predict(
+    model: opt.ModelFile,
+    fit: opt.FitFile,
+    until: opt.Until,
+    points: opt.Points = 101,
+    paths: Annotated[int | None, Option(min=1, help="By default, one for each draw.")] = None,
+    values: opt.Values = None,
+    seed: opt.Seed = None,
+    out: opt.Output = None,
+    max_events: opt.MaxEvents = None,
+) -> None:
+    """Simulate a path from time 0 for each draw of a fit."""
+    from proppa_jax.cli import output
+    from proppa_jax.formats.results import read_draws
+
+    output.prepare(out, [model, fit])
+    chosen = opt.given(params=opt.values(values), n_paths=paths, seed=seed, max_events=max_events)
+    output.paths(pj.predict(pj.load(model), read_draws(fit), opt.grid(until, points), **chosen), out)
+
+
+@app.command(ORIGINAL_FORM, options_metavar="[infer] [-o FILE] [--seed N]")
+@reporting()
+def original_form(
+    model: opt.ModelFile,
+    action: Annotated[str, Argument(hidden=True)] = "infer",
+    out: Annotated[Path | None, Option("-o", "--out", help="By default, MODEL_out.")] = None,
+    seed: opt.Seed = None,
+) -> None:
+    """Infer as the original ProPPA does, into MODEL_out."""
+    from proppa_jax.api.infer import fit
+    from proppa_jax.cli import output
+
+    if action != "infer":
+        raise pj.ProppaError(f"Only 'infer' may follow the model; found '{action}'. See proppa --help.")
+    loaded, out = pj.load(model), out or Path(f"{model}_out")
+    output.prepare(out, [model, *loaded.settings.data], any_extension=True)
+    output.posterior(fit(loaded, None, None, None, seed, True, {}), out, list(loaded.priors))
+
+
+def _tables(
+    files: list[Path], time: str | None, series: list[str] | None, columns: list[str] | None
+) -> object:
+    if not files:
+        return None
+    return pj.read_data(files, time=time, series=series or None, columns=opt.pairs("--column", columns))

@@ -1,0 +1,67 @@
+"""The arguments and options that commands share."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from proppa_jax.errors import ProppaError
+
+ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A .proppa or .biopepa file.")]
+FitFile = Annotated[Path, Argument(metavar="FIT", help="What `proppa infer -o` wrote.")]
+Output = Annotated[Path | None, Option("-o", "--out", help="A .nc (NetCDF) or .csv file.")]
+Seed = Annotated[int | None, Option(help="By default a fresh one, which is reported.")]
+Until = Annotated[float, Option(help="The last output time.")]
+Points = Annotated[int, Option(min=1, help="How many evenly spaced output times, from 0.")]
+Values = Annotated[
+    list[str] | None, Option("--set", metavar="NAME=VALUE", help="Set a number. May be repeated.")
+]
+MaxEvents = Annotated[int | None, Option(help="A path that needs more events fails.")]
+DataFiles = Annotated[
+    list[Path] | None, Option("--data", help="In place of the observe lines. May be repeated.")
+]
+TimeColumn = Annotated[str | None, Option("--time", help="The data's column of times.")]
+SeriesColumns = Annotated[list[str] | None, Option("--series", help="A column that separates runs.")]
+Renamings = Annotated[
+    list[str] | None, Option("--column", metavar="HEADER=NAME", help="The model's name for a data column.")
+]
+
+
+def pairs(option: str, entries: list[str] | None) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for entry in entries or []:
+        name, equals, value = (part.strip() for part in entry.rpartition("="))
+        if not (name and equals and value):
+            raise ProppaError(f"{option} takes two parts joined by '='; found '{entry}'.")
+        if found.setdefault(name, value) != value:
+            raise ProppaError(f"{option} gives '{name}' twice, as {found[name]} and as {value}.")
+    return found
+
+
+def values(entries: list[str] | None) -> dict[str, float]:
+    numbers = {}
+    for name, text in pairs("--set", entries).items():
+        try:
+            numbers[name] = float(text)
+        except ValueError:
+            raise ProppaError(f"--set needs a number for '{name}'; found '{text}'.") from None
+    return numbers
+
+
+def grid(until: float, points: int) -> list[float]:
+    if not 0 <= until < math.inf:
+        raise ProppaError(f"--until must be a finite time, 0 or later; found {until:g}.")
+    return [until * index / (points - 1) for index in range(points - 1)] + [until]
+
+
+def threshold(text: str | None) -> float | str | None:
+    try:
+        return text if text in (None, "auto") else float(str(text))
+    except ValueError:
+        raise ProppaError(f"--eps takes a number, or auto; found {text!r}.") from None
+
+
+def given(**options: Any) -> dict[str, Any]:
+    """The options that the user set, so that the API's defaults stand for the rest."""
+    return {name: value for name, value in options.items() if value is not None}

@@ -1,0 +1,47 @@
+"""Results on standard output and in files."""
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import xarray as xr
+
+from proppa_jax.api.summary import summary
+from proppa_jax.cli.console import FAILED, say
+from proppa_jax.errors import ProppaError
+from proppa_jax.formats import results
+
+
+def prepare(out: Path | None, inputs: Iterable[Path], any_extension: bool = False) -> None:
+    if out is None:
+        return
+    results.check_destination(out, None if any_extension else results.EXTENSIONS)
+    if out.exists() and any(source.exists() and out.samefile(source) for source in inputs):
+        raise ProppaError(f"The output would overwrite the input {out}. Choose another name.")
+
+
+def paths(simulated: xr.Dataset, out: Path | None) -> None:
+    if out is None:
+        results.paths_table(simulated).to_csv(sys.stdout)
+    else:
+        results.write_paths(simulated, out)
+    count, destination = simulated.sizes["path"], f", written to {out}" if out else ""
+    say(f"{count:,} path{'s' * (count != 1)}, seed {simulated.attrs['seed']}{destination}.")
+    if simulated["status"].any():
+        sys.exit(FAILED)
+
+
+def posterior(fit: xr.DataTree, out: Path | None, uncertain: list[str]) -> None:
+    sizes = fit["posterior"].sizes
+    print(f"{fit.attrs['method']}: {sizes['chain'] * sizes['draw']:,} draws, seed {fit.attrs['seed']}.")
+    print(fit.attrs["report"], end="\n\n")
+    formats = {"ess": "{:.0f}".format, "r_hat": "{:.3f}".format}
+    print(summary(fit).to_string(float_format="{:.4g}".format, formatters=formats))
+    if out is not None:
+        if out.suffix.lower() in results.EXTENSIONS:
+            results.write_fit(fit, out)
+        else:
+            results.write_original(fit, uncertain, out)
+        say(f"Written to {out}.")
+    if not fit.attrs["target_met"]:
+        sys.exit(FAILED)
