@@ -23,9 +23,9 @@ class RowDensity:
             if name not in network.measured
         }
         self.exact: dict[int, Expr] = {} if network.obs_noise else plain
-        self._sd = math.sqrt(network.obs_noise or 0)
-        self._blurred = plain if network.obs_noise else {}
-        self._measures = [
+        self.sd = math.sqrt(network.obs_noise or 0)
+        self.blurred = plain if network.obs_noise else {}
+        self.measures = [
             (
                 measure.noise.family,
                 places,
@@ -38,7 +38,7 @@ class RowDensity:
                 }
             )
         ]
-        for family, _, arguments in self._measures:
+        for family, _, arguments in self.measures:
             if family == "Distance" and network.sources(*names_in(arguments[0])) & network.priors.keys():
                 raise ProppaError(
                     "Distance gives weights that do not sum to one, so its base cannot be uncertain."
@@ -48,11 +48,11 @@ class RowDensity:
         """The log density of one row's `cells`, skipping NaN. Arrays in `values` broadcast, as over states."""
         seen, total = ~jnp.isnan(cells), jnp.zeros(())
         cells = jnp.where(seen, cells, 1.0)
-        for place, expression in self._blurred.items():
+        for place, expression in self.blurred.items():
             total += jnp.where(
-                seen[place], _gaussian(cells[place], evaluate(expression, values), self._sd), 0.0
+                seen[place], _gaussian(cells[place], evaluate(expression, values), self.sd), 0.0
             )
-        for family, places, expressions in self._measures:
+        for family, places, expressions in self.measures:
             arguments = [jnp.asarray(evaluate(expression, values), float) for expression in expressions]
             if family == "Distance":
                 squares = sum(

@@ -1,0 +1,93 @@
+"""The moment equations as the solver sees them: with numbers, scales for errors, and limits."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.lax import stop_gradient
+
+from proppa_jax.approximation.failures import Failure
+from proppa_jax.approximation.matrices import lyapunov_solver, small_inverse, small_product
+from proppa_jax.approximation.system import MomentSystem
+
+# An amount is followed to full relative accuracy down to this share of one unit. The unit is a molecule, or
+# the largest amount so far if that is less.
+_SMALLEST_SHARE = 1e-9
+# Up to this many moments, implicit steps use the whole Jacobian.
+_MOST_DENSE = 120
+
+
+@dataclass(frozen=True)
+class MomentProblem:
+    system: MomentSystem
+    numbers: Mapping[str, Any]
+    guarded: tuple[int, ...] = ()  # the species that fail the solve by going below zero
+    frozen: bool = False  # whether the laws read time as 0
+
+    def slope(self, time: Any, state: jax.Array) -> jax.Array:
+        return self.system.slope(self.numbers, 0.0 if self.frozen else time, state)
+
+    def size(self, state: jax.Array) -> jax.Array:
+        system = self.system
+        is_finite = jnp.isfinite(state[: system.n_moments]).all()
+        return jnp.where(is_finite, jnp.abs(state[: len(system.names)]).max(), jnp.inf)
+
+    def scale(self, magnitude: jax.Array, peak: jax.Array) -> jax.Array:
+        system, floor = self.system, _SMALLEST_SHARE * jnp.clip(peak, 1e-100, 1.0)
+        mean, covariance, perturbations = system.unpack(magnitude)
+        if covariance is None:
+            # The perturbation starts as large as the mean, and needs fewer digits.
+            return system.pack(mean + floor, None, 10 * (perturbations + mean[:, None] + floor))
+        sd = jnp.sqrt(self._variances(magnitude) + 1e-6 * mean + floor)
+        # The transition matrix has the modes of the covariance, so steps that suit one suit the other.
+        return system.pack(mean + floor, sd[:, None] * sd, jnp.full_like(perturbations, jnp.inf))
+
+    def fault(self, state: jax.Array, peak: jax.Array) -> jax.Array:
+        system, fault = self.system, jnp.int32(0)
+        mean, rounding = state[: len(system.names)], 1e-6 * jnp.minimum(peak, 1.0) + 1e-12 * peak
+        if system.closure != "ode" and not system.restarted:
+            negative = self._variances(state) < -(rounding + 1e-6 * jnp.abs(mean))
+            fault = jnp.where(negative.any(), Failure.NEGATIVE_VARIANCE, fault)
+        if self.guarded:
+            negative = np.isin(np.arange(len(mean)), self.guarded) & (mean < -rounding)
+            fault = jnp.where(negative.any(), Failure.NEGATIVE_AMOUNT, fault)
+        return fault
+
+    def linearised(self, time: Any, state: jax.Array, step: jax.Array) -> tuple[Callable, jax.Array]:
+        system, n_moments = self.system, self.system.n_moments
+        numbers, time = stop_gradient(dict(self.numbers)), 0.0 if self.frozen else time
+        if system.closure != "ode" and not system.with_transition and n_moments <= _MOST_DENSE:
+            jacobian = jax.jacfwd(lambda moments: system.slope(numbers, time, moments))(state)
+            return self._inverse(jacobian, step), _bound(jacobian)
+        # Each block is solved alone. Newton's iteration makes up for the weak links between them.
+        _, jacobian = system.linear_parts(numbers, time, state)
+        solve = self._inverse(jacobian, step)
+        if system.closure != "ode":
+            solve_covariance = lyapunov_solver(jnp.eye(len(jacobian)) / 2 - step * jacobian)
+
+        def correct(residual: jax.Array) -> jax.Array:
+            mean, covariance, perturbations = system.unpack(residual)
+            covariance = None if covariance is None else solve_covariance(covariance)
+            return system.pack(solve(mean), covariance, jax.vmap(solve, 1, 1)(perturbations))
+
+        return correct, _bound(jacobian)
+
+    def _inverse(self, jacobian: jax.Array, step: jax.Array) -> Callable[[jax.Array], jax.Array]:
+        matrix = jnp.eye(len(jacobian)) - step * jacobian
+        if self.system.is_small:
+            inverse = small_inverse(matrix)
+            return lambda vector: small_product(inverse, vector)
+        factors = jax.scipy.linalg.lu_factor(matrix)
+        return lambda vector: jax.scipy.linalg.lu_solve(factors, vector)
+
+    def _variances(self, state: jax.Array) -> jax.Array:
+        rows, columns = self.system.triangle
+        return state[len(self.system.names) + np.flatnonzero(rows == columns)]
+
+
+def _bound(jacobian: jax.Array) -> jax.Array:
+    """The root of the summed squares of the eigenvalues, or more, whatever the units of the entries."""
+    return jnp.sqrt(jnp.abs(jacobian * jacobian.T).sum())

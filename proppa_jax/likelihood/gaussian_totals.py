@@ -1,0 +1,62 @@
+"""Exact cells that a conservation law fixes, given the others in their row, such as R beside S and I."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+
+from proppa_jax.approximation.system import MomentSystem
+from proppa_jax.likelihood.series import Series
+from proppa_jax.network.expressions import Expr, evaluate, names_in, symbol
+
+
+class Redundancy:
+    """Such a cell carries no evidence if it agrees with the law, and is impossible if it does not."""
+
+    def __init__(self, system: MomentSystem, exact: Mapping[int, Expr]) -> None:
+        network, self._names = system.network, system.names
+        weights = {
+            place: [expression.diff(symbol(name)) for name in system.names]
+            for place, expression in exact.items()
+            if names_in(expression) <= {*system.names, *network.numbers}
+        }
+        self._linear = {p: exact[p] for p, row in weights.items() if all(weight.is_Number for weight in row)}
+        # The directions in which a state can differ from the initial mean. Tallies restart, so all theirs are.
+        loose = [not isinstance(network.initial.get(name), Expr) for name in system.names]
+        span = scipy.linalg.orth(np.vstack([system.changes, np.diag(loose)]).T.astype(float))
+        rows = np.array([weights[place] for place in self._linear], float).reshape(-1, len(loose))
+        self._gram = (rows @ span) @ (rows @ span).T
+        self._lengths = (rows**2).sum(axis=1)
+        self._is_possible = (
+            bool(self._linear) and np.linalg.eigvalsh(self._gram)[0] <= 1e-9 * self._lengths.max()
+        )
+
+    def __call__(self, series: Series, cells: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A series' cells with the redundant ones blank, and for each row 0 or -inf."""
+        if not self._is_possible:
+            return cells, jnp.zeros(len(cells))
+        amounts = jnp.pad(series.mean, (0, len(self._names) - len(series.mean)))
+        values = {**series.numbers, **dict(zip(self._names, amounts, strict=True))}
+        at_start = jnp.array([evaluate(expression, values) for expression in self._linear.values()], float)
+        slack = 1e-6 + 1e-12 * jnp.abs(at_start).max()
+
+        def eliminate(carry: tuple, column: tuple) -> tuple[tuple, tuple]:
+            (expected, gram), (place, cell, length) = carry, column
+            seen, is_free = ~jnp.isnan(cell), gram[place, place] > 1e-9 * length
+            gain = jnp.where(seen & is_free, gram[place] / gram[place, place], 0.0)
+            error = jnp.where(seen, cell - expected[place], 0.0)
+            carry = (expected + gain * error, gram - jnp.outer(gain, gram[place]))
+            return carry, (~is_free, ~is_free & (jnp.abs(error) > slack))
+
+        def of_row(row: jax.Array) -> tuple[jax.Array, jax.Array]:
+            columns = (np.arange(len(row)), row, self._lengths)
+            return jax.lax.scan(
+                eliminate, (jax.lax.stop_gradient(at_start), jnp.asarray(self._gram)), columns
+            )[1]
+
+        places = np.array(list(self._linear))
+        redundant, broken = jax.vmap(of_row)(jax.lax.stop_gradient(cells[:, places]))
+        blank = (redundant[:, :, None] & (places[:, None] == np.arange(cells.shape[1]))).any(axis=1)
+        return jnp.where(blank, jnp.nan, cells), jnp.where(broken.any(axis=1), -jnp.inf, 0.0)
