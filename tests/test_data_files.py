@@ -171,7 +171,7 @@ def test_options_name_the_columns(read):
         ({"columns": {"Sus": "S"}}, "renames 'Sus', which the data lack"),
         ({"columns": {"S": "SS"}}, "'SS', which the model lacks. Did you mean 'S'"),
         ({"columns": ["S"]}, "maps the table's names"),
-        ({"snapshots": True}, "not supported yet"),
+        ({"snapshots": "cells.csv"}, "True or False"),
     ],
 )
 def test_bad_options_are_refused(read, options, message):

@@ -152,8 +152,6 @@ def test_a_bad_statement_is_explained(statement, expected):
         (DECAY + "when (X > exp(k)) : X = 0;", "'when'"),
         (DECAY + "input heat = linear(weather.csv);", "'input'"),
         (DECAY + "property alive = G[3,5] (X > 0);", "'property'"),
-        (DECAY + "start(stationary);", "'start'"),
-        (DECAY + "snapshots(cells.csv);", "'snapshots'"),
         ("import(mapk.xml); J0.V1 = 2;", "'import'"),
         ("location cell : size = 1;", "location"),
         ("species A : upper = 100;", "bounds"),

@@ -30,6 +30,7 @@ class Model:
         observables: Expressions that data may hold as columns: `{"Total": "A + 2 * B"}`.
         measures: The noise on a column, or on a tuple of them: `{"prey": "Gaussian(X, s)"}`.
         obs_noise: The variance of Gaussian noise on every column that has no measure.
+        start: With "stationary", time 0 finds the process in the law that the initial state settles to.
     """
 
     network: Network
@@ -45,9 +46,11 @@ class Model:
         observables: Mapping[str, str] | None = None,
         measures: Mapping[Any, str] | None = None,
         obs_noise: float | None = None,
+        start: str = "initial",
     ) -> None:
         description = describe(
             obs_noise,
+            start,
             reactions=reactions,
             initial=initial,
             parameters=parameters,
@@ -88,7 +91,7 @@ class Model:
         return dict(self.network.constants)
 
     def extend(self, text: str) -> "Model":
-        """A new model with these statements too. Each replaces its namesake; `observe` lines add up."""
+        """A new model with these statements too. Each replaces its namesake; data files add up."""
         return _model(self._description.with_text(_text_source("extend", text)), self._notices)
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:
@@ -113,6 +116,7 @@ class Model:
             "constants": [f"{name} = {value:g}" for name, value in network.constants.items()],
             "observables": list(network.observables),
             "measures": list(network.measured),
+            "start": ["stationary"] if network.stationary else [],
         }
         lines = ["Model"]
         for title, entries in sections.items():

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from proppa_jax.api.data import observations_of
 from proppa_jax.api.model import Model
-from proppa_jax.formats.binding import bind
 from proppa_jax.formats.starts import fixed_counts
 from proppa_jax.network.checks import leaky_laws
 from proppa_jax.network.conservation import conservation_laws
@@ -21,6 +21,7 @@ def describe(model: Model) -> str:
     ]
     sections = {
         "Species": [f"{name}[{_initial_text(network, name)}]" for name in network.species],
+        "Start": ["stationary: the law that these counts settle to"] if network.stationary else [],
         "Reactions, each with its whole propensity": _aligned(reactions),
         "Priors": [f"{name} = {prior_text(prior)}" for name, prior in network.priors.items()],
         "Constants": [f"{name} = {number_text(value)}" for name, value in network.constants.items()],
@@ -66,11 +67,16 @@ def _inference(model: Model) -> list[str]:
     settings = model.settings
     chosen = {"method": settings.method, "n_samples": settings.n_samples, "eps": settings.eps}
     lines = [f"{name}: {value}" for name, value in chosen.items() if value is not None]
-    if settings.data:
-        data = bind(model.network, settings.data)
-        lines.append(
-            f"data: {data.n_rows.sum():,} rows of {', '.join(data.columns)} in {len(data.labels):,} series"
-        )
+    for data in observations_of(model, None) if settings.data or settings.snapshots else ():
+        size, columns = f"{data.n_rows.sum():,}", ", ".join(data.columns)
+        if data.snapshots:
+            varying = f", for {len(data.labels):,} setting(s) of {', '.join(data.constants)}"
+            times = f"{len(np.unique(data.times)):,} time(s)"
+            lines.append(
+                f"snapshots: {size} cells of {columns} at {times}{varying if data.constants else ''}"
+            )
+        else:
+            lines.append(f"data: {size} rows of {columns} in {len(data.labels):,} series")
     return lines
 
 

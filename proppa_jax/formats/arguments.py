@@ -12,7 +12,7 @@ from numpyro.distributions import Distribution
 from proppa_jax.errors import ProppaError, suggestion
 from proppa_jax.formats import syntax
 from proppa_jax.formats.configuration import Configuration
-from proppa_jax.formats.description import Description
+from proppa_jax.formats.description import Description, is_stationary
 from proppa_jax.formats.parser import parse_equation, parse_value
 from proppa_jax.formats.source import Place, Source, source_of
 from proppa_jax.formats.syntax import Role
@@ -28,7 +28,7 @@ _EXAMPLES = {
 }
 
 
-def describe(obs_noise: Any, **arguments: Any) -> Description:
+def describe(obs_noise: Any, start: Any, **arguments: Any) -> Description:
     """`arguments` holds the five mappings that `Model` takes."""
     reactions, initial, parameters, observables, measures = (
         _entries(argument, arguments[argument]) for argument in _EXAMPLES
@@ -48,7 +48,8 @@ def describe(obs_noise: Any, **arguments: Any) -> Description:
             for key, (at, noise) in measures.items()
         ),
     ]
-    empty = Description(_place("Model"), Path.cwd(), configuration=_noise(obs_noise))
+    stationary = is_stationary(start, _place("start"))
+    empty = Description(_place("Model"), Path.cwd(), stationary=stationary, configuration=_noise(obs_noise))
     return empty.with_statements(statements)
 
 

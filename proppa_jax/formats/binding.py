@@ -1,6 +1,6 @@
 """Data checked against a network and laid out as the arrays that inference reads."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -8,10 +8,11 @@ from proppa_jax.errors import ProppaError, notify
 from proppa_jax.formats.cells import Cells
 from proppa_jax.formats.column_names import match_columns
 from proppa_jax.formats.starts import choose_starts, fixed_counts
-from proppa_jax.formats.tables import Source, Table, read_tables
+from proppa_jax.formats.tables import Data, Source, Table, read_tables
 from proppa_jax.network.expressions import names_in, symbol, tally_name
 from proppa_jax.network.network import Network, Random
 from proppa_jax.network.observations import Observations
+from proppa_jax.network.printing import number_text
 
 _COUNT_FAMILIES = ("Poisson", "Binomial", "NegativeBinomial")
 _MAX_PADDED_CELLS = 250_000_000
@@ -20,8 +21,17 @@ _MAX_PADDED_CELLS = 250_000_000
 def bind(network: Network, data: Source | Sequence[Source]) -> Observations:
     """The observations of a network in `data`. Columns come in the order of `network.columns`."""
     data = read_tables(data)
-    tables, matches = data.tables, match_columns(network, data.tables)
+    if len(data.kinds) > 1:
+        raise ProppaError("These data mix time series and snapshots. Give one kind here.")
+    matches = match_columns(network, data.tables)
     columns = tuple(name for name in network.columns if any(name in match for match in matches))
+    return (_bind_cells if data.tables[0].snapshots else _bind_series)(network, data, matches, columns)
+
+
+def _bind_series(
+    network: Network, data: Data, matches: Sequence[Mapping[str, int]], columns: tuple[str, ...]
+) -> Observations:
+    tables = data.tables
     n_rows = np.concatenate([np.bincount(table.series) for table in tables])
     _check_size(n_rows, len(columns))
     n_series = len(n_rows)
@@ -42,24 +52,73 @@ def bind(network: Network, data: Source | Sequence[Source]) -> Observations:
                 setting = given.setdefault(name, np.full(n_series, np.nan))
                 setting[series[first_rows]] = _constant(network, table, name, column, first_rows)
         origins += [(table.cells, row) for row in first_rows.tolist()]
-    if np.isnan(values).all():
-        raise ProppaError(
-            f"{tables[0].cells.source}: every cell of {', '.join(columns)} is empty. Fill some in."
-        )
+    _check_filled(values, tables[0], columns)
     times = np.maximum.accumulate(times, axis=1)
-    constants = _complete_constants(network, given, data.labels)
+    constants = _complete_constants(
+        network, given, lambda series: f"Series '{data.labels[series]}'", "series"
+    )
 
     def place(series: int) -> str:
         cells, row = origins[series]
         return cells.place(row)
 
-    exact = [name for name in columns if name in network.species and not _is_noisy(network, name)]
+    # A stationary start is random, so a row at time 0 is evidence like any other.
+    settable = () if network.stationary else network.species
+    exact = [name for name in columns if name in settable and not _is_noisy(network, name)]
     in_values, in_species = list(map(columns.index, exact)), list(map(network.species.index, exact))
     seen = np.full((n_series, len(network.species)), np.nan)
     seen[:, in_species] = np.where(times[:, :1] == 0, values[:, 0, in_values], np.nan)
     starts = choose_starts(network, seen, fixed_counts(network, constants, n_series), place)
     values[:, 0, in_values] = np.where(np.isnan(starts[:, in_species]), values[:, 0, in_values], np.nan)
     return Observations(columns, data.labels, n_rows, times, values, constants, starts)
+
+
+def _bind_cells(
+    network: Network, data: Data, matches: Sequence[Mapping[str, int]], columns: tuple[str, ...]
+) -> Observations:
+    """Snapshots. The cells that share their constants form a series, whichever table they come from."""
+    times = np.concatenate([table.times for table in data.tables])
+    edges = np.cumsum([0, *(len(table.times) for table in data.tables)])
+    values = np.full((len(times), len(columns)), np.nan)
+    given: dict[str, np.ndarray] = {}
+    for table, match, first, end in zip(data.tables, matches, edges[:-1], edges[1:], strict=True):
+        for name, column in match.items():
+            if name in columns:
+                values[first:end, columns.index(name)] = _observed(network, table, name, column)
+            else:
+                setting = given.setdefault(name, np.full(len(times), np.nan))
+                setting[first:end] = _settings(network, table, name, column)
+    _check_filled(values, data.tables[0], columns)
+
+    def place(cell: int) -> str:
+        table = np.searchsorted(edges, cell, side="right") - 1
+        return f"{data.tables[table].cells.place(cell - edges[table])}: this cell"
+
+    constants = _complete_constants(network, given, place, "cell")
+    settings = np.column_stack([np.zeros(len(times)), *constants.values()])
+    distinct, series, n_rows = np.unique(settings, axis=0, return_inverse=True, return_counts=True)
+    _check_size(n_rows, len(columns))
+    order, rows = np.lexsort((times, series.ravel())), np.arange(n_rows.max())
+    cells = order[(np.cumsum(n_rows) - n_rows)[:, None] + np.minimum(rows, n_rows[:, None] - 1)]
+    labels = (
+        ", ".join(f"{name}={number_text(value)}" for name, value in zip(constants, row, strict=True))
+        for row in distinct[:, 1:].tolist()
+    )
+    return Observations(
+        columns=columns,
+        labels=tuple(label or "cells" for label in labels),
+        n_rows=n_rows,
+        times=times[cells],
+        values=np.where((rows < n_rows[:, None])[..., None], values[cells], np.nan),
+        constants={name: setting[cells[:, 0]] for name, setting in constants.items()},
+        starts=np.full((len(n_rows), len(network.species)), np.nan),
+        snapshots=True,
+    )
+
+
+def _check_filled(values: np.ndarray, table: Table, columns: Sequence[str]) -> None:
+    if np.isnan(values).all():
+        raise ProppaError(f"{table.cells.source}: every cell of {', '.join(columns)} is empty. Fill some in.")
 
 
 def _check_size(n_rows: np.ndarray, n_columns: int) -> None:
@@ -87,10 +146,11 @@ def _reads_count(network: Network, column: str) -> bool:
 
 def _check_repeated_times(network: Network, table: Table, observed: Collection[str]) -> None:
     repeated = (np.diff(table.times, prepend=-1) == 0) & (np.diff(table.series, prepend=-1) == 0)
-    if not repeated.any():
+    if table.time_column is None or not repeated.any():
         return
     advice = (
-        "If the rows are separate runs, label them in a series column, or use read_data(..., series=NAME)."
+        "If the rows are separate runs, label them in a series column, or use read_data(..., series=NAME). "
+        "If each is a cell of its own, use snapshots(FILE); or read_data(..., snapshots=True)."
     )
     for name in sorted(observed):
         if _reads_count(network, name):
@@ -132,8 +192,8 @@ def _observed(network: Network, table: Table, name: str, column: int) -> np.ndar
     return values
 
 
-def _constant(network: Network, table: Table, name: str, column: int, first_rows: np.ndarray) -> np.ndarray:
-    """The value that a column gives a number in each series, or NaN where it gives none."""
+def _settings(network: Network, table: Table, name: str, column: int) -> np.ndarray:
+    """A column's values for a number that data may set."""
     where = f"{table.cells.source}: column '{table.cells.names[column]}'"
     if name in network.priors:
         raise ProppaError(
@@ -145,7 +205,12 @@ def _constant(network: Network, table: Table, name: str, column: int, first_rows
             raise ProppaError(
                 f"{where} would set '{name}', which fixes {fixes}. Remove or rename the column."
             )
-    values = table.cells.numbers(column)
+    return table.cells.numbers(column)
+
+
+def _constant(network: Network, table: Table, name: str, column: int, first_rows: np.ndarray) -> np.ndarray:
+    """The value that a column gives a number in each series, or NaN where it gives none."""
+    values = _settings(network, table, name, column)
     filled = np.flatnonzero(~np.isnan(values))
     series, first_filled = np.unique(table.series[filled], return_index=True)
     per_series = np.full(len(first_rows), np.nan)
@@ -160,9 +225,9 @@ def _constant(network: Network, table: Table, name: str, column: int, first_rows
 
 
 def _complete_constants(
-    network: Network, given: Mapping[str, np.ndarray], labels: Sequence[str]
+    network: Network, given: Mapping[str, np.ndarray], describe: Callable[[int], str], unit: str
 ) -> dict[str, np.ndarray]:
-    """Give the model's value to each series that sets none. A derived one follows that series' constants."""
+    """Give the model's value to each series or cell that sets none. A derived one follows the others."""
     constants: dict[str, np.ndarray] = {}
     for name in network.numbers:
         if name not in given or np.isnan(given[name]).all():
@@ -172,7 +237,7 @@ def _complete_constants(
         unset = np.isnan(constants[name])
         if unset.any():
             raise ProppaError(
-                f"Series '{labels[unset.argmax()]}' does not set '{name}', and the model's own value is "
-                f"uncertain. Give '{name}' for every series or for none."
+                f"{describe(int(unset.argmax()))} does not set '{name}', and the model's own value is "
+                f"uncertain. Give '{name}' for every {unit} or for none."
             )
     return constants

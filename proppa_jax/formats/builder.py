@@ -81,6 +81,7 @@ class _Builder:
             measures=tuple(map(self.measure, self.description.measures)),
             obs_noise=self.description.obs_noise,
             structural=self.structural,
+            stationary=self.description.stationary,
         )
         return Built(network, tuple(notices))
 

@@ -128,10 +128,10 @@ def frame_cells(frame: pd.DataFrame, source: str) -> Cells:
     return Cells(source, *_named_columns(names, frame))
 
 
-def file_cells(path: Path, is_time: Callable[[str], bool]) -> Cells:
+def file_cells(path: Path, is_time: Callable[[str], bool], may_lack_time: bool = False) -> Cells:
     """Read a text table. `is_time` knows the time column's name, which tells the header from a title."""
     lines = _read_lines(path)
-    first, separator, has_header = _find_start(path, lines, is_time)
+    first, separator, has_header = _find_start(path, lines, is_time, may_lack_time)
     lines = [lines[first].removeprefix(_COMMENT), *lines[first + 1 :]]
     original = separator.isspace() and path.suffix.lower() not in (".csv", ".tsv")
     if original and separator == "\t" and _is_block_of_numbers(lines):
@@ -154,7 +154,9 @@ def _read_lines(path: Path) -> list[str]:
         raise ProppaError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
 
 
-def _find_start(path: Path, lines: list[str], is_time: Callable[[str], bool]) -> tuple[int, str, bool]:
+def _find_start(
+    path: Path, lines: list[str], is_time: Callable[[str], bool], may_lack_time: bool
+) -> tuple[int, str, bool]:
     """The index of the table's first line, its separator, and whether that line is a header."""
     filled = (index for index, line in enumerate(lines) if line.strip().strip("".join(_SEPARATORS)))
     head = list(islice(filled, _MAX_TITLE_LINES))
@@ -163,15 +165,21 @@ def _find_start(path: Path, lines: list[str], is_time: Callable[[str], bool]) ->
     top = lines[head[0]]
     if len(top.split()) > 1 and _are_numbers(top.split()):
         return head[0], " ", False
-    for index, below in pairwise(head):
-        header = lines[index].removeprefix(_COMMENT)
-        for separator in _SEPARATORS:
-            names, cells = _split_line(header, separator), _split_line(lines[below], separator)
-            pairs = zip(names, cells, strict=False)
-            if len(names) > 1 and any(is_time(name) and re.match(_NUMBER, cell) for name, cell in pairs):
-                if index != head[0]:
-                    notify(f"{path}: the header is on line {index + 1}, and the lines above it are ignored.")
-                return index, separator, True
+
+    def has_time(names: list[str], cells: list[str]) -> bool:
+        pairs = zip(names, cells, strict=False)
+        return len(names) > 1 and any(is_time(name) and re.match(_NUMBER, cell) for name, cell in pairs)
+
+    for is_header in (has_time, _heads_numbers) if may_lack_time else (has_time,):
+        for index, below in pairwise(head):
+            header = lines[index].removeprefix(_COMMENT)
+            for separator in _separators_in(header):
+                if is_header(_split_line(header, separator), _split_line(lines[below], separator)):
+                    if index != head[0]:
+                        notify(
+                            f"{path}: the header is on line {index + 1}, and the lines above it are ignored."
+                        )
+                    return index, separator, True
     separator = next((mark for mark in _SEPARATORS if mark in top.strip()), ",")
     if _are_numbers(_split_line(top, separator)):
         raise ProppaError(
@@ -179,6 +187,23 @@ def _find_start(path: Path, lines: list[str], is_time: Callable[[str], bool]) ->
             "Add a first line that names the columns, such as 'time,S,I'."
         )
     return head[0], separator, True
+
+
+def _separators_in(header: str) -> list[str]:
+    """A table of one column has none, and a comma then splits nothing."""
+    return [mark for mark in _SEPARATORS if len(_split_line(header, mark)) > 1] or [","]
+
+
+def _heads_numbers(names: list[str], cells: list[str]) -> bool:
+    """Whether these are names above a row of data. A title leaves some of the cells below it unnamed."""
+    if len(names) != len(cells) or any(re.fullmatch(_NUMBER, name) for name in names):
+        return False
+    pairs = list(zip(names, cells, strict=True))
+    return all(name or not cell for name, cell in pairs[1:]) and _has_number(c for name, c in pairs if name)
+
+
+def _has_number(cells: Iterable[str]) -> bool:
+    return any(_are_numbers([cell]) for cell in cells)
 
 
 def _are_numbers(cells: Iterable[str]) -> bool:

@@ -20,6 +20,11 @@ def match_columns(network: Network, tables: Sequence[Table]) -> list[dict[str, i
                 ignored[written] = _with_near_name(written, [*network.columns, *network.constants], match)
             elif table.cells.has_header and written != meanings[column]:
                 recased[written] = f"'{written}' as '{meanings[column]}'"
+        if table.time_column is None and set(table.other_columns) - meanings.keys():
+            notify(
+                f"{table.cells.source} has no column called 'time', so every cell is at time 0. "
+                "If another holds the times, name it with read_data(..., time=NAME)."
+            )
     if recased:
         notify(f"Reading data columns whose case differs from the model's: {', '.join(recased.values())}.")
     if ignored:
@@ -81,12 +86,16 @@ def _match_headerless(network: Network, table: Table) -> dict[str, int]:
 
 
 def _check_time_column(network: Network, table: Table) -> None:
+    if table.time_column is None:
+        return
     name = table.cells.names[table.time_column]
     clashes = name in network.columns or (name in network.numbers and table.time_column > 0)
     if table.time_is_guessed and clashes and name != "time":
         raise ProppaError(
             f"{table.cells.source}: column '{name}' could be the time or the model's '{name}'. "
             "Call the time column 'time', or name it with read_data(..., time=NAME)."
+            + " If there is none, add one that holds 0."
+            * table.snapshots
         )
 
 

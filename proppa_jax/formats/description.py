@@ -20,6 +20,7 @@ METHODS = (
     *_NOISY_METHODS,
     *_NOISE_FREE_METHODS,
 )
+_STARTS = ("initial", "stationary")
 
 _Named = TypeVar("_Named", bound=syntax.Definition | syntax.Species | syntax.Law | syntax.Part)
 _Statement = TypeVar("_Statement")
@@ -37,6 +38,8 @@ class Description:
     systems: tuple[syntax.System, ...] = ()
     measures: tuple[syntax.Measurement, ...] = ()
     data: tuple[Path, ...] = ()
+    snapshots: tuple[Path, ...] = ()
+    stationary: bool = False
     method: str | None = None
     configuration: Configuration = field(default_factory=Configuration)
 
@@ -69,8 +72,15 @@ class Description:
         return extended._with_directives(_of_kind(syntax.Directive, statements))
 
     def _with_directives(self, directives: Sequence[syntax.Directive]) -> "Description":
-        observed = [self.folder / line.argument for line in directives if line.keyword == "observe"]
-        result = replace(self, data=(*self.data, *(path for path in observed if path not in self.data)))
+        def with_files(keyword: str, old: tuple[Path, ...]) -> tuple[Path, ...]:
+            named = [self.folder / line.argument for line in directives if line.keyword == keyword]
+            return (*old, *(path for path in named if path not in old))
+
+        result = replace(
+            self, data=with_files("observe", self.data), snapshots=with_files("snapshots", self.snapshots)
+        )
+        if line := _only("start", directives):
+            result = replace(result, stationary=is_stationary(line.argument, line.place))
         if line := _only("infer", directives):
             if line.argument.lower() not in METHODS:
                 raise line.place.error(
@@ -103,11 +113,18 @@ class Description:
                 raise place.error(f"The model has no parameter '{name}'. {suggestion(name, uncertain)}")
         return Settings(
             data=self.data,
+            snapshots=self.snapshots,
             method=self.method,
             n_samples=int(options["n_samples"]) if "n_samples" in options else None,
             eps=options.get("eps"),
             proposals={name: proposals[name][0] for name in uncertain if name in proposals},
         )
+
+
+def is_stationary(start: object, place: Place) -> bool:
+    if not isinstance(start, str) or start.lower() not in _STARTS:
+        raise place.error(f"Unknown start {start!r}. {suggestion(str(start), _STARTS)}")
+    return start.lower() == "stationary"
 
 
 def _of_kind(kind: type[_Statement], statements: Iterable[syntax.Node]) -> list[_Statement]:

@@ -1,4 +1,4 @@
-"""What a model's `observe`, `infer` and `configure` lines ask for."""
+"""What a model's `observe`, `snapshots`, `infer` and `configure` lines ask for."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,3 +13,4 @@ class Settings:
     eps: float | None = None
     # The standard deviation of each parameter's random-walk step.
     proposals: Mapping[str, float] = field(default_factory=dict)
+    snapshots: tuple[Path, ...] = ()

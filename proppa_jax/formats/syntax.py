@@ -134,7 +134,7 @@ class Measurement(Node):
 
 @dataclass(frozen=True)
 class Directive(Node):
-    """`observe(...)`, `infer(...)` or `configure(...)`."""
+    """A keyword with one argument, such as `observe(...)` or `start(...)`."""
 
     keyword: str
     argument: str

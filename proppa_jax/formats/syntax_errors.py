@@ -10,6 +10,8 @@ from proppa_jax.formats.source import Place, Source
 
 DIRECTIVES = {
     "observe": "observe(data.csv);",
+    "snapshots": "snapshots(cells.csv);",
+    "start": "start(stationary);",
     "infer": "infer(abc);",
     "configure": "configure(settings);",
 }
@@ -24,8 +26,6 @@ _UNSUPPORTED = {
     "when": "A triggered event ('when')",
     "input": "A covariate ('input')",
     "property": "A temporal property ('property')",
-    "start": "A stationary start ('start')",
-    "snapshots": "Snapshot data ('snapshots')",
     "import": "Importing a model ('import')",
     "location": "A location ('location')",
     "compartment": "A location ('compartment')",

@@ -24,6 +24,7 @@ class Layout:
     time: str | None = None
     series: tuple[str, ...] | None = None
     renamed: Mapping[str, str] = field(default_factory=dict)
+    snapshots: bool = False
 
     def is_time(self, name: str) -> bool:
         if self.time is not None:
@@ -36,13 +37,14 @@ class Table:
     """The rows of one file or DataFrame, in order of series and then of time."""
 
     cells: Cells
-    time_column: int
+    time_column: int | None  # snapshots may have none, and are then at time 0
     time_is_guessed: bool
     series_columns: tuple[int, ...]
     renamed: Mapping[int, str]
     labels: tuple[str, ...]  # (series,)
     series: np.ndarray  # (row,), an index into the labels
     times: np.ndarray  # (row,)
+    snapshots: bool = False  # whether each row is a cell of its own
 
     @property
     def other_columns(self) -> list[int]:
@@ -52,12 +54,26 @@ class Table:
     def name(self, column: int) -> str:
         return self.renamed.get(column, self.cells.names[column])
 
+    def outline(self) -> str:
+        n_rows = len(self.times)
+        size = f"{n_rows} cells" if self.snapshots else f"{len(self.labels)} series, {n_rows} rows"
+        span = "at time 0"
+        if self.time_column is not None:
+            span = f"{self.cells.names[self.time_column]} from {self.times.min():g} to {self.times.max():g}"
+        return f"{self.cells.source}: {size}, {span}; columns {', '.join(map(self.name, self.other_columns))}"
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Data:
-    """Independent series of observations, which any model with matching names can use."""
+    """Independent series and snapshots, which any model with matching names can use."""
 
     tables: tuple[Table, ...]
+
+    @property
+    def kinds(self) -> tuple["Data", ...]:
+        """The time series, then the snapshots, leaving out a kind that is absent."""
+        split = (tuple(table for table in self.tables if table.snapshots == kind) for kind in (False, True))
+        return tuple(Data(tables) for tables in split if tables)
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -75,15 +91,16 @@ class Data:
         )
 
     def __repr__(self) -> str:
-        lines = [
-            f"  {table.cells.source}: {len(table.labels)} series, {len(table.times)} rows, "
-            f"{table.cells.names[table.time_column]} from {table.times.min():g} to {table.times.max():g}; "
-            f"columns {', '.join(map(table.name, table.other_columns))}"
-            for table in self.tables[:10]
-        ]
+        lines = [f"  {table.outline()}" for table in self.tables[:10]]
         if len(self.tables) > len(lines):
             lines.append(f"  and {len(self.tables) - len(lines)} more tables")
-        return "\n".join([f"Data with {len(self.labels)} series", *lines])
+        sizes = (
+            f"{sum(len(table.times) for table in kind.tables)} cells"
+            if kind.tables[0].snapshots
+            else f"{len(kind.labels)} series"
+            for kind in self.kinds
+        )
+        return "\n".join([f"Data with {' and '.join(sizes)}", *lines])
 
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Data
@@ -91,19 +108,24 @@ Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Data
 
 def read_tables(sources: Source | Sequence[Source], layout: Layout | None = None) -> Data:
     """Read each path and DataFrame. Data that were read before pass through."""
-    layout = layout or Layout()
     listed = sources if isinstance(sources, list | tuple) else [sources]
+    return read_each([(source, layout or Layout()) for source in listed])
+
+
+def read_each(listed: Sequence[tuple[Source, Layout]]) -> Data:
+    """As `read_tables`, with a layout for each source."""
     if not listed:
         raise ProppaError(
-            "There are no data. Give a file or a DataFrame, or add observe(FILE); to the model."
+            "There are no data. Give a file or a DataFrame, or add observe(FILE); or snapshots(FILE); "
+            "to the model."
         )
     tables: list[Table] = []
-    for position, source in enumerate(listed, 1):
+    for position, (source, layout) in enumerate(listed, 1):
         if isinstance(source, pd.DataFrame):
             name = f"DataFrame {position}" if len(listed) > 1 else "DataFrame"
             tables.append(_arrange(frame_cells(source, name), layout))
         elif isinstance(source, str | os.PathLike):
-            tables.append(_arrange(file_cells(Path(source), layout.is_time), layout))
+            tables.append(_arrange(file_cells(Path(source), layout.is_time, layout.snapshots), layout))
         elif not isinstance(source, Data):
             raise ProppaError(
                 f"Data must be a path, a pandas DataFrame or a list of them; found {type(source).__name__}."
@@ -112,7 +134,7 @@ def read_tables(sources: Source | Sequence[Source], layout: Layout | None = None
             raise ProppaError("These data are read already. Give the options with the file or the DataFrame.")
         else:
             tables += source.tables
-    for old in layout.renamed:
+    for old in dict.fromkeys(old for _, layout in listed for old in layout.renamed):
         if all(_find(table.cells, old) is None for table in tables):
             names = (name for table in tables for name in table.cells.names)
             raise ProppaError(f"columns= renames '{old}', which the data lack. {suggestion(old, names)}")
@@ -126,20 +148,20 @@ def _arrange(cells: Cells, layout: Layout) -> Table:
         time_column = _guess_time_column(cells, layout)
     else:
         time_column = _require(cells, layout.time, "time")
-    times = cells.numbers(time_column)
-    cells.refuse(np.isnan(times), time_column, "is not a time. Give the row its time, or remove the row.")
-    cells.refuse(times < 0, time_column, "is before time 0, where the process starts. Shift the times.")
+    times = _times(cells, time_column)
 
     if layout.series is not None:
         series_columns = tuple(_require(cells, name, "series") for name in layout.series)
     else:
         found = _find(cells, "series")
         series_columns = () if found is None else (found,)
-    if time_column in series_columns:
+    if time_column is not None and time_column in series_columns:
         raise ProppaError(
             f"{cells.source}: '{cells.names[time_column]}' is both time= and series=. Pick one."
         )
-    labels, series = _split_series(cells, series_columns)
+    if layout.snapshots:
+        _refuse_summary_rows(cells)
+    labels, series = _split_series(cells, () if layout.snapshots else series_columns)
 
     order = np.lexsort((times, series))
     renamed = {_find(cells, old): new for old, new in layout.renamed.items()}
@@ -152,7 +174,24 @@ def _arrange(cells: Cells, layout: Layout) -> Table:
         labels=labels,
         series=series[order],
         times=times[order],
+        snapshots=layout.snapshots,
     )
+
+
+def _times(cells: Cells, column: int | None) -> np.ndarray:
+    if column is None:
+        return np.zeros(len(cells.frame))
+    times = cells.numbers(column)
+    cells.refuse(np.isnan(times), column, "is not a time. Give the row its time, or remove the row.")
+    cells.refuse(times < 0, column, "is before time 0, where the process starts. Shift the times.")
+    return times
+
+
+def _refuse_summary_rows(cells: Cells) -> None:
+    """With no time to give it away, a row of totals would pass for one more cell."""
+    for column in range(len(cells.names)):
+        if cells.frame[column].dtype.kind not in "biuf":
+            _refuse_summaries(cells, column, *pd.factorize(cells.text(column)))
 
 
 def _find(cells: Cells, name: str) -> int | None:
@@ -175,7 +214,7 @@ def _require(cells: Cells, name: str, option: str) -> int:
     return column
 
 
-def _guess_time_column(cells: Cells, layout: Layout) -> int:
+def _guess_time_column(cells: Cells, layout: Layout) -> int | None:
     found = [column for column, name in enumerate(cells.names) if layout.is_time(name)]
     if not cells.has_header or (cells.original and 0 in found):
         return 0
@@ -184,6 +223,8 @@ def _guess_time_column(cells: Cells, layout: Layout) -> int:
         found = [column for column in found if cells.names[column] != "T"]
     if len(found) == 1:
         return found[0]
+    if layout.snapshots and not found:
+        return None
     if cells.original and not found:
         notify(f"{cells.source}: the first column, '{cells.names[0]}', is taken as the time.")
         return 0
@@ -212,11 +253,15 @@ def _series_labels(cells: Cells, column: int) -> np.ndarray:
     # Labels that look alike are one series, whatever kind of space they hold.
     labels = np.array([" ".join(label.split()) for label in written], dtype=object)
     cells.refuse((labels == "")[codes], column, "names no series. Repeat the label on each of its rows.")
+    _refuse_summaries(cells, column, codes, labels)
+    return labels[codes]
+
+
+def _refuse_summaries(cells: Cells, column: int, codes: np.ndarray, labels: np.ndarray) -> None:
     is_summary = np.array([label.casefold() in _SUMMARY_LABELS for label in labels]) & (
         np.bincount(codes) == 1
     )
     cells.refuse(is_summary[codes], column, "marks a summary of other rows. Remove the row, or relabel it.")
-    return labels[codes]
 
 
 def _natural_order(label: str) -> tuple[str, str]:
