@@ -1,10 +1,19 @@
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 import proppa_jax as pj
+from proppa_jax.api.abc import fit_by_abc
 from proppa_jax.api.data import declared_data, observations_of
 from proppa_jax.cli.describe import describe
+from proppa_jax.formats.settings import Settings
+from proppa_jax.inference.abc.cells import CellTables, DistributionComparison
+from proppa_jax.inference.progress import progress_bar
+from proppa_jax.simulation.sampler import Options
+from tests.reference import assert_mean, assert_sd
 
 BIRTHS = "k = Gamma(2, 0.5); dose = 1; kineticLawOf make : k * dose; X = make >>; X[0]\n"
 MODEL = pj.parse(BIRTHS)
@@ -93,3 +102,56 @@ def test_the_dusp1_cells_are_read(shared):
     table = pd.read_csv(path).sort_values("time", kind="stable")
     np.testing.assert_array_equal(data.times[0], table["time"])
     np.testing.assert_array_equal(data.values[0, :, 0], table["RNA_nuc"])
+
+
+def test_abc_at_threshold_zero_is_exact_for_cells_beside_a_series(x64):
+    model = MODEL.extend("observable made = count(make);")
+    seen = cells({"time": [1, 1, 1, 0.5], "dose": [1, 1, 1, 2], "made": [3, None, 1, 2]})
+    series = pd.DataFrame({"time": [1], "X": [2]})
+    data, settings = observations_of(model, [seen, series]), Settings(method="abc-rejection", n_samples=500)
+    with progress_bar(False) as bar:
+        draws = fit_by_abc(model.network, data, settings, 1, bar, eps=0).points
+    exact = stats.gamma(2 + 8, scale=1 / (0.5 + 4))
+    assert_mean(draws, exact.mean())
+    assert_sd(draws, exact.std())
+
+
+def test_a_summary_receives_the_cells_of_one_time():
+    shapes = set()
+
+    def total(table):
+        shapes.add(table.shape)
+        return jnp.sum(table)
+
+    seen = cells({"time": [1, 2, 1, 2, 1], "X": [1, 6, 4, 3, 2]})
+    fit = pj.infer(MODEL, seen, method="abc-rejection", eps=0, summary=total, n_samples=500, seed=1)
+    assert shapes == {(2, 1), (3, 1)}
+    assert_mean(fit.posterior["k"].values, (2 + 16) / (0.5 + 7))
+
+
+def test_abc_with_no_threshold_fits_stationary_cells():
+    model = MODEL.extend("kineticLawOf decay : X; X = make >> + decay <<; start(stationary);")
+    counts = np.random.default_rng(0).poisson(3, 40)
+    options = {"n_samples": 100, "n_particles": 100, "min_acceptance": 0.2}
+    fit = pj.infer(model, cells({"X": counts}), method="abc", seed=1, **options)
+    exact = stats.gamma(2 + counts.sum(), scale=1 / 40.5)
+    assert abs(fit.posterior["k"].mean() - exact.mean()) < exact.std()
+    assert fit.posterior["k"].std() < 2 * exact.std()
+
+
+def test_the_distance_is_wasserstein_over_ten_thousand_independent_cells(x64):
+    model, rng = MODEL.extend("observable Y = 2 * X;"), np.random.default_rng(0)
+    table = pd.DataFrame({"time": rng.choice([1, 2], 10_001), "X": rng.poisson(4, 10_001)})
+    table["Y"] = np.where(rng.random(len(table)) < 0.3, np.nan, table["X"])
+    tables = CellTables(model.network, observations_of(model, cells(table))[0], Options())
+    trial = jnp.uint64(1), {"k": 3.0}, 1000
+    groups, _ = jax.jit(tables.simulate)(*trial)
+    expected = sum(
+        weight * stats.wasserstein_distance(ours[~np.isnan(ours)], theirs[~np.isnan(theirs)])
+        for [simulated], [data] in zip(map(np.asarray, groups), tables.data, strict=True)
+        for weight, ours, theirs in zip([1, 5], simulated.T, data.T, strict=True)
+    )
+    distance, ending = jax.jit(DistributionComparison(tables).distance)(*trial, np.inf, np.array([1.0, 5.0]))
+    assert (distance, ending.status) == (pytest.approx(expected), 0)
+    assert_sd(np.asarray(groups[0])[..., 1], np.sqrt(3 * table["time"].value_counts().idxmin()))
+    assert tables.bytes_per_trial < 2**20

@@ -1,6 +1,7 @@
 """The ABC methods of `infer`: their options, and the account that they give of a run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -11,7 +12,14 @@ from proppa_jax.api.simulate import simulation_options
 from proppa_jax.errors import ProppaError
 from proppa_jax.formats.settings import Settings
 from proppa_jax.inference.abc import driver
-from proppa_jax.inference.abc.comparison import Comparison, RowComparison, SummaryComparison
+from proppa_jax.inference.abc.cells import CellTables, DistributionComparison
+from proppa_jax.inference.abc.comparison import (
+    Comparison,
+    RowComparison,
+    SeriesTables,
+    SummaryComparison,
+    SummedComparison,
+)
 from proppa_jax.inference.abc.goal import Goal, Sample
 from proppa_jax.inference.abc.trials import Problem, Trials
 from proppa_jax.inference.posterior import Result
@@ -21,6 +29,7 @@ from proppa_jax.network.network import Network
 from proppa_jax.network.observations import Observations
 from proppa_jax.simulation.failures import count_failures, failure_text
 from proppa_jax.simulation.sampler import Options
+from proppa_jax.simulation.settling import checked_burn_in
 from proppa_jax.simulation.uncertainty import check_fixed_starts
 
 _LEAST_BUDGET, _BUDGET_PER_DRAW = 10**7, 10**4
@@ -29,7 +38,7 @@ _N_PARTICLES = 2000
 
 def fit_by_abc(
     network: Network,
-    data: Observations,
+    data: tuple[Observations, ...],
     settings: Settings,
     seed: int,
     bar: Bar,
@@ -42,6 +51,7 @@ def fit_by_abc(
     n_particles: int | None = None,
     n_chains: int | None = None,
     max_events: int | None = None,
+    burn_in: float | str = "auto",
     precision: str = "double",
     executor: str = "auto",
 ) -> Result:
@@ -69,23 +79,32 @@ def fit_by_abc(
     for name, function in (("summary", summary), ("distance", distance)):
         if function is not None and not callable(function):
             raise ProppaError(f"{name} must be a function written with jax.numpy; found {function!r}.")
-    check_fixed_starts(network, data.constants, data.starts)
+    for part in data:
+        check_fixed_starts(network, part.constants, part.starts)
     options = simulation_options(precision=precision, executor=executor)
+    options = replace(options, burn_in=checked_burn_in(network, burn_in))
     if summary or distance:
         # Compiled afresh, since a user's function may read a variable that has changed since the last call.
-        problem = _problem(network, SummaryComparison(network, data, options, summary, distance))
+        tables = [(CellTables if part.snapshots else SeriesTables)(network, part, options) for part in data]
+        problem = _problem(network, [SummaryComparison(each, summary, distance) for each in tables])
     else:
-        problem = _row_problem(network, data, options)
+        problem = _default_problem(network, data, options)
     return _result(goal, *driver.run(settings.method, problem, goal, seed, budget, max_events, bar))
 
 
-def _problem(network: Network, comparison: Comparison) -> Problem:
+def _problem(network: Network, parts: Sequence[Comparison]) -> Problem:
+    comparison = parts[0] if len(parts) == 1 else SummedComparison(parts)
     return Problem(ParameterSpace(network.priors), comparison, partial(count_failures, network))
 
 
 @lru_cache(maxsize=8)
-def _row_problem(network: Network, data: Observations, options: Options) -> Problem:
-    return _problem(network, RowComparison(network, data, options))
+def _default_problem(network: Network, data: tuple[Observations, ...], options: Options) -> Problem:
+    def comparison(part: Observations) -> Comparison:
+        if part.snapshots:
+            return DistributionComparison(CellTables(network, part, options))
+        return RowComparison(network, part, options)
+
+    return _problem(network, [comparison(part) for part in data])
 
 
 def _result(goal: Goal, sample: Sample, trials: Trials) -> Result:

@@ -100,7 +100,7 @@ def fit(
     observations = bind(network, list(settings.data) if data is None else data)
 
     with jax.enable_x64(), progress_bar(progress) as bar:
-        result = fitter(network, observations, settings, seed, bar, **options)
+        result = fitter(network, (observations,), settings, seed, bar, **options)
     groups = {
         "posterior": posterior.posterior(network, observations, result.points),
         "sample_stats": posterior.per_draw(result.statistics),

@@ -72,7 +72,7 @@ class Ensemble:
     ) -> Paths:
         """Paths as NumPy arrays. A parameter is a scalar, or has a value for each path."""
         bytes_per_path = 8 * len(times) * (len(self._network.species) + len(self._network.columns))
-        size = batch_size(n_paths, bytes_per_path)
+        size = batch_size(n_paths, bytes_per_path + self._sampler.scratch_bytes)
         varying = {name: value for name, value in params.items() if value.ndim}
         numbers: dict[str, Any] = {**self._network.constants, **params}
         shared = {name: np.float64(value) for name, value in numbers.items() if name not in varying}

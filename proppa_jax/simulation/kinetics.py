@@ -1,6 +1,6 @@
 """The propensities of a jump process. Every jump method shares this rule for when a reaction is off."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +39,14 @@ class JumpLaw:
 def jump_laws(network: Network) -> list[JumpLaw]:
     with as_written():
         return [_jump_law(network, reaction) for reaction in network.reactions]
+
+
+def propensities(
+    network: Network, laws: Sequence[JumpLaw], numbers: Mapping[str, Any], counts: jax.Array
+) -> jax.Array:
+    """Every reaction's propensity at one state, outside a step rule."""
+    values = {**numbers, **dict(zip(network.species, counts, strict=True))}
+    return jnp.array([law.propensity(values, np.dtype(np.float64))[0] for law in laws], jnp.float64)
 
 
 def _jump_law(network: Network, reaction: Reaction) -> JumpLaw:

@@ -16,6 +16,7 @@ from proppa_jax.network.network import Network
 from proppa_jax.simulation import uncertainty
 from proppa_jax.simulation.generator import Generator, seeded
 from proppa_jax.simulation.observers import Observer
+from proppa_jax.simulation.settling import Settler
 from proppa_jax.simulation.ssa import DirectMethod, Ending, Start
 from proppa_jax.simulation.status import Status
 
@@ -31,6 +32,7 @@ class Options:
     precision: str = "double"
     uncertainty: str = "once"
     executor: str = "auto"
+    burn_in: float | str = "auto"  # how long before time 0 a stationary start begins
 
 
 class Outcome(NamedTuple):
@@ -63,6 +65,11 @@ class PathSampler:
         example = _Path(Start(*start, generator, np.int64(0)), observer.example_memory, noise)  # type: ignore
         self._runner = Runner(self._program(), example, observer.example_cells, options.executor)
         self.executor = self._runner.executor
+        self._burn_in, self._settler = options.burn_in, None
+        if network.stationary and options.burn_in == "auto":
+            self._settler = Settler(network, self._rule, example.process, options.executor, not redrawn)
+        # What a path needs beside its inputs and records.
+        self.scratch_bytes = self._settler.bytes_per_path if self._settler else 0
 
     def __call__(
         self,
@@ -94,9 +101,33 @@ class PathSampler:
             max_events=max_events,
         )
         noise = seeded(seed, uncertainty.NOISE_STREAM) if self._observer.columns.is_noisy else None
-        records, (ending, result) = self._runner(_Path(start, memory, noise), times, cells)
+        path = _Path(start, memory, noise)
+        if network.stationary:
+            records, (ending, result) = self._run_settled(seed, path, times, cells)
+        else:
+            records, (ending, result) = self._runner(path, times, cells)
         status = jnp.where(jnp.isnan(sum(counts)), np.int32(Status.BAD_INITIAL_COUNT), ending.status)
         return Outcome(records, ending._replace(status=status), result)
+
+    def _run_settled(self, seed: jax.Array, path: _Path, times: Any, cells: Any) -> tuple[list, tuple]:
+        """Start before time 0, early enough to be stationary by then."""
+        start, before = path.process, Ending.of_no_events()
+        if self._settler:
+            counts, burn_in, before = self._settler(
+                seed, start.numbers, jnp.stack(start.counts), start.max_events
+            )
+            left = jnp.where(before.status == 0, start.max_events - before.n_events, -1)
+            start = start._replace(counts=tuple(counts), time=-burn_in, max_events=left)
+        else:
+            start = start._replace(time=-jnp.float64(self._burn_in))
+        # A blank row at time 0 clears the tallies of the burn-in.
+        n_blank = int(bool(self._network.counted))
+        times = jnp.pad(times, (n_blank, 0))
+        cells = jax.tree.map(lambda column: jnp.pad(column, (n_blank, 0), constant_values=np.nan), cells)
+        records, (ending, result) = self._runner(path._replace(process=start), times, cells)
+        ending = ending._replace(n_events=before.n_events + ending.n_events)
+        ending = jax.tree.map(functools.partial(jnp.where, before.status == 0), ending, before)
+        return [group[n_blank:] for group in records], (ending, result)
 
     def _program(self) -> Program:
         rule, observer = self._rule, self._observer

@@ -41,6 +41,10 @@ class Ending(NamedTuple):
     n_events: jax.Array
     culprit: jax.Array  # the reaction whose propensity was bad, or -1
 
+    @staticmethod
+    def of_no_events() -> "Ending":
+        return Ending(jnp.int32(Status.FINISHED), jnp.int64(0), jnp.int32(-1))
+
 
 class Jumping(NamedTuple):
     numbers: Numbers
@@ -107,6 +111,10 @@ class DirectMethod:
     def values(self, state: Jumping) -> dict[str, jax.Array]:
         """What expressions can read."""
         return {**state.numbers, **dict(zip(self._names, state.counts, strict=True))}
+
+    def propensities(self, state: Jumping) -> list[jax.Array]:
+        """Those that hold until the next jump."""
+        return self._propensities(state.numbers, state.counts)[0]
 
     def restart_tallies(self, state: Jumping) -> Jumping:
         n = self._n_species

@@ -9,6 +9,8 @@ class Status(IntEnum):
     BAD_PROPENSITY = 2
     BAD_INITIAL_COUNT = 3
     COUNT_OVERFLOW = 4
+    DIVERGES = 5
+    UNSETTLED = 6
 
     @property
     def reason(self) -> str:
@@ -22,4 +24,9 @@ _REASONS = {
     Status.BAD_PROPENSITY: "met a negative, infinite or undefined propensity",
     Status.BAD_INITIAL_COUNT: "started from a count that is negative or not a whole number",
     Status.COUNT_OVERFLOW: "reached a count too large to hold exactly",
+    Status.DIVERGES: "had no stationary law to start from, since a mean count grows without bound",
+    Status.UNSETTLED: (
+        "had not settled to a stationary law within {max_events:,} events "
+        "(there may be none; otherwise raise max_events, or set burn_in)"
+    ),
 }

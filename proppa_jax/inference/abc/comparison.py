@@ -1,6 +1,6 @@
-"""How far one simulation of every series lies from the data."""
+"""How far one simulation of every series or cell lies from the data."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -35,6 +35,27 @@ class Comparison(Protocol):
         """The size of each part's difference from the data."""
 
 
+class Tables(Protocol):
+    """The data as tables, and simulations that match them. Tables of one length are stacked in a group."""
+
+    data: list[np.ndarray]  # each (table, row, column)
+    bytes_per_trial: int
+    executor: str
+
+    def simulate(self, seed: jax.Array, params: Params, max_events: jax.Array) -> tuple[list[Any], Ending]:
+        """NaN where the data are."""
+
+
+def worst(endings: Ending) -> Ending:
+    status, n_events, culprit = endings
+    return Ending(status.max(), n_events.max(), jnp.where(status == status.max(), culprit, -1).max())
+
+
+def followed_by(first: Ending, second: Ending, ran: jax.Array) -> Ending:
+    """The worse of two endings. A second part that never `ran` has none that means anything."""
+    return worst(jax.tree.map(lambda one, other: jnp.stack([one, jnp.where(ran, other, one)]), first, second))
+
+
 class _Series(NamedTuple):
     times: Any
     values: Any
@@ -48,6 +69,7 @@ class _SeriesRunner:
         self._series = _Series(data.times, data.values, dict(data.constants), data.starts)
         self.executor = sampler.executor
         self.bytes_per_trial = 8 * (data.values.size + data.times.size + 8 * len(data.times))
+        self.bytes_per_trial += len(data.times) * sampler.scratch_bytes
 
     def _run(
         self, seed: jax.Array, params: Params, max_events: jax.Array, gap: Gap | None = None
@@ -62,9 +84,7 @@ class _SeriesRunner:
             )
 
         outcome = jax.vmap(one)(path_seeds(seed, jnp.arange(len(self._series.times))), self._series)
-        status, n_events, culprit = outcome.ending
-        culprit = jnp.where(status == status.max(), culprit, -1)
-        return outcome, Ending(status.max(), n_events.max(), culprit.max())
+        return outcome, worst(outcome.ending)
 
 
 class RowComparison(_SeriesRunner):
@@ -87,23 +107,33 @@ class RowComparison(_SeriesRunner):
         return jnp.where(ending.status == 0, totals / self._n_cells, jnp.nan)
 
 
-class SummaryComparison(_SeriesRunner):
-    """The sum over series of `distance(summary(simulated), summary(data))`. Tables are (time, column)."""
+class SeriesTables(_SeriesRunner):
+    """A table (time, column) for each series, with no padding."""
+
+    def __init__(self, network: Network, data: Observations, options: Options) -> None:
+        super().__init__(network, data, PathSampler(network, Recorder(network, (), data.columns), options))
+        self._values = _with_start_rows(network, data)
+        self._groups = [(np.flatnonzero(data.n_rows == n), n) for n in np.unique(data.n_rows).tolist()]
+        self.data = [self._values[members, :n] for members, n in self._groups]
+
+    def simulate(self, seed: jax.Array, params: Params, max_events: jax.Array) -> tuple[list[Any], Ending]:
+        outcome, ending = self._run(seed, params, max_events)
+        values = jnp.where(np.isnan(self._values), jnp.nan, outcome.records[0])
+        return [values[members, :n] for members, n in self._groups], ending
+
+
+class SummaryComparison:
+    """The sum over tables of `distance(summary(simulated), summary(data))`."""
 
     def __init__(
         self,
-        network: Network,
-        data: Observations,
-        options: Options,
+        tables: Tables,
         summary: Callable[[jax.Array], Any] | None,
         distance: Callable[[Any, Any], jax.Array] | None,
     ) -> None:
-        super().__init__(network, data, PathSampler(network, Recorder(network, (), data.columns), options))
+        self._tables, self.executor, self.bytes_per_trial = tables, tables.executor, tables.bytes_per_trial
         self._summary, self._distance = summary or (lambda table: table), distance
-        self._data = _with_start_rows(network, data)
-        # Series of one length go through the user's functions together, and see no padding.
-        self._groups = [(np.flatnonzero(data.n_rows == n), n) for n in np.unique(data.n_rows).tolist()]
-        self._targets = self._summaries(self._data)
+        self._targets = self._summaries(tables.data)
         flat = np.concatenate([np.ravel(_by_series(target)) for target in self._targets])
         self.n_scales = 0 if distance else len(flat)
         if distance is None and not np.isfinite(flat).all():
@@ -132,16 +162,44 @@ class SummaryComparison(_SeriesRunner):
         return jnp.where(ending.status == 0, jnp.abs(residuals), jnp.nan)
 
     def _simulate(self, seed: jax.Array, params: Params, max_events: jax.Array) -> tuple[list[Any], Ending]:
-        outcome, ending = self._run(seed, params, max_events)
-        return self._summaries(jnp.where(np.isnan(self._data), jnp.nan, outcome.records[0])), ending
+        groups, ending = self._tables.simulate(seed, params, max_events)
+        return self._summaries(groups), ending
 
-    def _summaries(self, tables: Any) -> list[Any]:
+    def _summaries(self, groups: list[Any]) -> list[Any]:
         try:
-            return [jax.vmap(self._summary)(jnp.asarray(tables)[members, :n]) for members, n in self._groups]
+            return [jax.vmap(self._summary)(jnp.asarray(group)) for group in groups]
         except jax.errors.JAXTypeError as error:
             raise ProppaError(
                 "summary runs on the device, so write it with jax.numpy, and use jnp.where in place of if."
             ) from error
+
+
+class SummedComparison:
+    """Independent sets of data, whose distances add. A trial that one has ruled out skips the rest."""
+
+    def __init__(self, parts: Sequence[Comparison]) -> None:
+        self._parts, self.executor = parts, parts[0].executor
+        self.n_scales = sum(part.n_scales for part in parts)
+        self.bytes_per_trial = sum(part.bytes_per_trial for part in parts)
+
+    def distance(
+        self, seed: jax.Array, params: Params, max_events: jax.Array, threshold: jax.Array, weights: jax.Array
+    ) -> tuple[jax.Array, Ending]:
+        total, ending, used = jnp.zeros(()), Ending.of_no_events(), 0
+        for part, own in zip(self._parts, self._seeds(seed), strict=True):
+            runs = (ending.status == 0) & (total < threshold)
+            budget, scales = jnp.where(runs, max_events, -1), weights[used : used + part.n_scales]
+            distance, last = part.distance(own, params, budget, threshold, scales)
+            total, ending = total + jnp.where(runs, distance, 0.0), followed_by(ending, last, runs)
+            used += part.n_scales
+        return total, ending
+
+    def deviations(self, seed: jax.Array, params: Params, max_events: jax.Array) -> jax.Array:
+        pairs = zip(self._parts, self._seeds(seed), strict=True)
+        return jnp.concatenate([part.deviations(own, params, max_events) for part, own in pairs])
+
+    def _seeds(self, seed: jax.Array) -> jax.Array:
+        return path_seeds(seed, jnp.arange(len(self._parts)))
 
 
 def _by_series(summary: Any) -> jax.Array:
