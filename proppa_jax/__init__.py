@@ -7,9 +7,15 @@ from proppa_jax.errors import ProppaError, ProppaWarning
 
 if TYPE_CHECKING:
     from proppa_jax.api.data import read_data
+    from proppa_jax.api.distributions import distribution, stationary_distribution
+    from proppa_jax.api.forecast import forecast
     from proppa_jax.api.infer import infer
+    from proppa_jax.api.likelihood import log_likelihood
     from proppa_jax.api.model import Model, load, parse
+    from proppa_jax.api.moments import equations, moments, steady_state
+    from proppa_jax.api.nuts import map_estimate
     from proppa_jax.api.predict import predict
+    from proppa_jax.api.process import Process
     from proppa_jax.api.simulate import simulate, simulator
     from proppa_jax.api.summary import summary
     from proppa_jax.simulation.status import Status
@@ -17,6 +23,15 @@ if TYPE_CHECKING:
 # Names load on first use, so that the command prints its help without importing JAX.
 _HOMES = {
     "Model": "api.model",
+    "Process": "api.process",
+    "distribution": "api.distributions",
+    "equations": "api.moments",
+    "forecast": "api.forecast",
+    "log_likelihood": "api.likelihood",
+    "map_estimate": "api.nuts",
+    "moments": "api.moments",
+    "stationary_distribution": "api.distributions",
+    "steady_state": "api.moments",
     "Status": "simulation.status",
     "infer": "api.infer",
     "load": "api.model",
@@ -30,16 +45,25 @@ _HOMES = {
 
 __all__ = [
     "Model",
+    "Process",
     "ProppaError",
     "ProppaWarning",
     "Status",
+    "distribution",
+    "equations",
+    "forecast",
     "infer",
     "load",
+    "log_likelihood",
+    "map_estimate",
+    "moments",
     "parse",
     "predict",
     "read_data",
     "simulate",
     "simulator",
+    "stationary_distribution",
+    "steady_state",
     "summary",
 ]
 

@@ -77,6 +77,8 @@ def test_series_have_their_own_constants_starts_and_gaps():
     with pytest.warns(pj.ProppaWarning, match="starts X at 10"):
         fit = pj.infer(BIRTHS, data, method="abc", eps=0, n_samples=10_000, seed=1)
     assert_posterior(fit, "k", stats.gamma(9, scale=1 / 6))
+    with pytest.warns(pj.ProppaWarning, match="The data set X, dose"):
+        pj.predict(BIRTHS, fit, [1], n_paths=1)
 
 
 def test_count_restarts_at_a_blank_row():
@@ -189,6 +191,34 @@ def test_the_cap_on_events_rises_when_the_posterior_needs_it():
     assert_mean(fit.posterior["k"], 1.1e6)
 
 
+@pytest.mark.slow
+def test_the_cap_on_events_does_not_hide_a_busy_mode():
+    reactions = {"a": ("A -> B", "1.2e6 * H(k - 0.5) * A"), "b": ("B -> A", "1.2e6 * B"), "c": (" -> X", "1")}
+    model = pj.Model(reactions, {"A": 1, "B": 0, "X": 0}, {"k": dist.Uniform(0, 1)})
+    fit = pj.infer(
+        model, pd.DataFrame({"time": [1], "X": [1]}), method="abc-rejection", eps=0, n_samples=100, seed=1
+    )
+    assert abs((fit.posterior["k"] > 0.5).mean() - 0.5) < Z * 0.05
+
+
+@pytest.mark.parametrize("method", ["abc-smc", "abc-mcmc"])
+def test_a_prior_that_rounds_to_its_edges_keeps_its_weights(method):
+    prior = stats.beta(0.01, 0.01)
+    model = BIRTHS.extend("k = Beta(0.01, 0.01);")
+    fit = pj.infer(
+        model, pd.DataFrame({"time": [1], "X": [0]}), method=method, eps=0, n_samples=10_000, seed=1
+    )
+    k = prior.ppf((np.arange(10_000) + 0.5) / 10_000)
+    assert_mean(
+        fit.posterior["k"] > 0.5, np.average(k > 0.5, weights=np.exp(-k)), pj.summary(fit).loc["k", "ess"]
+    )
+
+
+def test_data_that_the_model_cannot_give_are_no_success():
+    with pytest.warns(pj.ProppaWarning, match="unable to give the data"):
+        pj.infer(BIRTHS, pd.DataFrame({"time": [1], "X": [-3]}), method="abc", max_simulations=10**5, seed=1)
+
+
 def test_a_seed_repeats_a_fit():
     first = pj.infer(BIRTHS, SEVEN, method="abc")
     again = pj.infer(BIRTHS, SEVEN, method="abc", seed=first.attrs["seed"])
@@ -219,6 +249,7 @@ def test_arviz_reads_the_fit():
         ({"summary": np.log}, "jax.numpy"),
         ({"summary": lambda table: table * jnp.nan}, "not finite"),
         ({"distance": lambda simulated, data: simulated - data}, "one number"),
+        ({"distance": lambda simulated, data: (simulated - data).sum()}, "must not be negative"),
         ({"data": None}, "no data"),
         ({"model": BIRTHS.extend("k = 1;")}, "nothing to infer"),
     ],

@@ -165,3 +165,23 @@ def test_an_installed_wheel_fits_the_example_outside_the_checkout(tmp_path):
     )
     assert fitted.returncode == 0, fitted.stderr
     assert "k_spread" in fitted.stdout
+
+
+def test_moments_are_printed_or_written(proppa):
+    line = "moments births.proppa --until 2 --points 3 --set k=4"
+    table = pd.read_csv(io.StringIO(proppa(line)[1]))
+    np.testing.assert_allclose(table[["mean(X)", "var(X)"]], [[0, 0], [4, 4], [8, 8]], atol=1e-6)
+    assert proppa(f"{line} -o moments.nc")[0] == 0
+    np.testing.assert_allclose(xr.load_dataset("moments.nc")["mean"].squeeze(), table["mean(X)"])
+    assert "k" in proppa("moments births.proppa --equations")[1]
+
+
+def test_a_nuts_fit_feeds_a_forecast_and_labels_stay_text(proppa):
+    Path("runs.csv").write_text("series,time,X\n=1+1,2,7\nb,1,2\n")
+    status, printed, _ = proppa("infer births.proppa --data runs.csv --method exact --seed 1 -o fit.nc")
+    assert status == 0
+    assert all(word in printed for word in ("r_hat", "ess", "0 divergences"))
+    table = pd.read_csv(
+        io.StringIO(proppa("forecast births.proppa fit.nc --until 4 --points 3 --paths 20")[1])
+    )
+    assert (table.query("time == 2").groupby("series")["X"].min() >= pd.Series({"'=1+1": 7, "b": 2})).all()

@@ -71,6 +71,12 @@ def test_a_law_that_reaches_zero_is_not_rounded_below_it():
     assert (last(pj.simulate(model, [1000], n_paths=16, seed=1)) == [3, 49]).all()
 
 
+def test_a_difference_that_rounds_below_zero_is_zero():
+    reactions = {"a": (" -> X", "0.3 - 0.1 * X"), "b": (" -> Y", "r * Y - r * Y * Y / K")}
+    model = pj.Model(reactions, {"X": 0, "Y": 1}, {"K": 30, "r": dist.Uniform(0.5, 2)})
+    assert (last(pj.simulate(model, [1000], n_paths=200, seed=1)) == [3, 30]).all()
+
+
 def test_names_do_not_change_a_path():
     def paths(s, e, i, n, beta, gamma):
         reactions = {

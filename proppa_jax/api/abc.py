@@ -1,7 +1,8 @@
 """The ABC methods of `infer`: their options, and the account that they give of a run."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -23,17 +24,39 @@ from proppa_jax.inference.abc.comparison import (
 from proppa_jax.inference.abc.goal import Goal, Sample
 from proppa_jax.inference.abc.trials import Problem, Trials
 from proppa_jax.inference.posterior import Result
+from proppa_jax.inference.program import ProgramComparison, ProgramSpace
 from proppa_jax.inference.progress import Bar
 from proppa_jax.inference.space import ParameterSpace
 from proppa_jax.network.network import Network
 from proppa_jax.network.observations import Observations
 from proppa_jax.simulation.failures import count_failures, failure_text
 from proppa_jax.simulation.sampler import Options
-from proppa_jax.simulation.settling import checked_burn_in
 from proppa_jax.simulation.uncertainty import check_fixed_starts
 
 _LEAST_BUDGET, _BUDGET_PER_DRAW = 10**7, 10**4
 _N_PARTICLES = 2000
+
+
+@dataclass(frozen=True, kw_only=True)
+class AbcOptions:
+    """As the user gave them."""
+
+    eps: float | str | None = None
+    max_simulations: int | None = None
+    summary: Callable[..., Any] | None = None
+    distance: Callable[..., Any] | None = None
+    min_acceptance: float = 0.002
+    n_particles: int | None = None
+    n_chains: int | None = None
+    max_events: int | None = None
+    burn_in: float | str = "auto"
+    precision: str = "double"
+    executor: str = "auto"
+
+    def __post_init__(self) -> None:
+        for name, function in (("summary", self.summary), ("distance", self.distance)):
+            if function is not None and not callable(function):
+                raise ProppaError(f"{name} must be a function written with jax.numpy; found {function!r}.")
 
 
 def fit_by_abc(
@@ -42,54 +65,62 @@ def fit_by_abc(
     settings: Settings,
     seed: int,
     bar: Bar,
-    *,
-    eps: float | str | None = None,
-    max_simulations: int | None = None,
-    summary: Callable[..., Any] | None = None,
-    distance: Callable[..., Any] | None = None,
-    min_acceptance: float = 0.002,
-    n_particles: int | None = None,
-    n_chains: int | None = None,
-    max_events: int | None = None,
-    burn_in: float | str = "auto",
-    precision: str = "double",
-    executor: str = "auto",
+    options: AbcOptions,
 ) -> Result:
-    assert settings.method is not None
-    assert settings.n_samples is not None
-    budget = arguments.optional_whole_number("max_simulations", max_simulations)
-    budget = budget or max(_LEAST_BUDGET, _BUDGET_PER_DRAW * settings.n_samples)
-    eps = (
-        settings.eps
-        if eps is None
-        else None
-        if eps == "auto"
-        else arguments.real_number("eps", eps, 0, np.inf)
-    )
-    goal = Goal(
-        n_samples=settings.n_samples,
-        eps=eps,
-        min_acceptance=arguments.real_number("min_acceptance", min_acceptance, 1e-12, 1),
-        n_particles=arguments.optional_whole_number("n_particles", n_particles, least=2)
-        or min(_N_PARTICLES, max(budget // 50, 10)),
-        n_chains=arguments.optional_whole_number("n_chains", n_chains),
-        proposals=settings.proposals,
-    )
-    max_events = arguments.optional_whole_number("max_events", max_events)
-    for name, function in (("summary", summary), ("distance", distance)):
-        if function is not None and not callable(function):
-            raise ProppaError(f"{name} must be a function written with jax.numpy; found {function!r}.")
     for part in data:
         check_fixed_starts(network, part.constants, part.starts)
-    options = simulation_options(precision=precision, executor=executor)
-    options = replace(options, burn_in=checked_burn_in(network, burn_in))
-    if summary or distance:
+    simulation = simulation_options(
+        network, "ssa", options.precision, "once", options.executor, options.burn_in
+    )
+    if options.summary or options.distance:
         # Compiled afresh, since a user's function may read a variable that has changed since the last call.
-        tables = [(CellTables if part.snapshots else SeriesTables)(network, part, options) for part in data]
-        problem = _problem(network, [SummaryComparison(each, summary, distance) for each in tables])
+        tables = [
+            (CellTables if part.snapshots else SeriesTables)(network, part, simulation) for part in data
+        ]
+        problem = _problem(
+            network, [SummaryComparison(each, options.summary, options.distance) for each in tables]
+        )
     else:
-        problem = _default_problem(network, data, options)
-    return _result(goal, *driver.run(settings.method, problem, goal, seed, budget, max_events, bar))
+        problem = _default_problem(network, data, simulation)
+    steps = {list(network.priors).index(name): step for name, step in settings.proposals.items()}
+    return _run(problem, settings, steps, seed, bar, options)
+
+
+def fit_program_by_abc(
+    space: ProgramSpace, settings: Settings, seed: int, bar: Bar, options: AbcOptions
+) -> Result:
+    if any(
+        getattr(options, name) != getattr(AbcOptions, name) for name in ("precision", "executor", "burn_in")
+    ):
+        raise ProppaError("A NumPyro program has no choice of precision, executor or burn_in.")
+    comparison = ProgramComparison(space, options.summary, options.distance)
+    return _run(Problem(space, comparison, partial(count_failures, None)), settings, {}, seed, bar, options)
+
+
+def _run(
+    problem: Problem, settings: Settings, steps: Mapping[int, float], seed: int, bar: Bar, options: AbcOptions
+) -> Result:
+    method, n_samples, eps = settings.method, settings.n_samples, options.eps
+    assert method is not None
+    assert n_samples is not None
+    budget = arguments.optional_whole_number("max_simulations", options.max_simulations)
+    budget = budget or max(_LEAST_BUDGET, _BUDGET_PER_DRAW * n_samples)
+    if eps is not None:
+        settings = replace(
+            settings, eps=None if eps == "auto" else arguments.real_number("eps", eps, 0, np.inf)
+        )
+    goal = Goal(
+        n_samples=n_samples,
+        eps=settings.eps,
+        min_acceptance=arguments.real_number("min_acceptance", options.min_acceptance, 1e-12, 1),
+        n_particles=arguments.optional_whole_number("n_particles", options.n_particles, least=2)
+        or min(_N_PARTICLES, max(budget // 50, 10)),
+        # Many chains fill the lanes, as long as each is still longer than their number.
+        n_chains=arguments.chain_count(options.n_chains, n_samples, math.isqrt(n_samples)),
+        proposals=steps,
+    )
+    max_events = arguments.optional_whole_number("max_events", options.max_events)
+    return _result(goal, *driver.run(method, problem, goal, seed, budget, max_events, bar))
 
 
 def _problem(network: Network, parts: Sequence[Comparison]) -> Problem:
@@ -124,9 +155,14 @@ def _result(goal: Goal, sample: Sample, trials: Trials) -> Result:
             f"{trials.cut_off.total():,} of {trials.n_simulations:,} proposals were cut off, and count as "
             f"rejected: {failure_text(trials.cut_off)}."
         )
-    if driver.cap_matters(sample, trials):
+    if sample.cap_matters:
         problems.append(
-            "Accepted paths come near the cap on events, which may bias the draws. Raise max_events."
+            "The cap on events cut off plausible paths, which may bias the draws. Raise max_events."
+        )
+    distances = sample.draws.distances
+    if goal.eps is None and goal.n_samples >= 100 and distances.min() == distances.max() > 0:
+        problems.append(
+            "The closest simulations all miss by one amount, so the model may be unable to give the data."
         )
     scaled = goal.eps is None and trials.weights.size > 0
     units = " in scaled units" if scaled else ""

@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from proppa_jax.api.model import Model
@@ -136,3 +137,58 @@ def params_per_path(network: Network, params: Any, n_paths: Any) -> tuple[Mappin
             f"Arrays in params give a value for each path, so these lengths must agree: {found}."
         )
     return values, next(iter(lengths.values()), 1)
+
+
+def complete_params(network: Network, params: Any) -> dict[str, jax.Array]:
+    """A value, which may be traced, for every uncertain parameter."""
+    given = known_params(network, params)
+    if missing := [name for name in network.priors if name not in given]:
+        raise ProppaError(
+            f"params needs a value for each uncertain parameter, and lacks {', '.join(missing)}."
+        )
+    return as_arrays(given)
+
+
+def scalar_params(network: Network, params: Any) -> dict[str, jax.Array]:
+    return one_each(complete_params(network, params))
+
+
+def as_arrays(params: Mapping[str, Any]) -> dict[str, jax.Array]:
+    arrays: dict[str, Any] = {}
+    for name, value in params.items():
+        try:
+            arrays[name] = np.float64(value) if isinstance(value, Real) else jnp.asarray(value, jnp.float64)
+        except (TypeError, ValueError):
+            raise ProppaError(f"params['{name}'] must be numeric; found {value!r}.") from None
+    return arrays
+
+
+def one_each(params: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    for name, value in params.items():
+        if value.ndim:
+            raise ProppaError(f"This function takes one value for '{name}'. For many, use jax.vmap.")
+    return params
+
+
+def known_options(method: str, options: Collection[str], known: Collection[str]) -> None:
+    for name in options:
+        if name not in known:
+            raise ProppaError(f"The method {method} has no option '{name}'. {suggestion(name, known)}")
+
+
+def inferable(model: Any) -> Network:
+    network = network_of(model)
+    if not network.priors:
+        raise ProppaError(
+            "The model has nothing to infer. Give a parameter a prior, as in k = Uniform(0, 1);"
+        )
+    return network
+
+
+def chain_count(n_chains: Any, n_samples: int, usual: int) -> int:
+    """By default the largest number, up to the usual one, that shares the draws equally."""
+    if n_chains is None:
+        return max(n for n in range(1, usual + 1) if n_samples % n == 0)
+    if n_samples % whole_number("n_chains", n_chains):
+        raise ProppaError(f"{n_chains} chains cannot share {n_samples} draws equally.")
+    return int(n_chains)

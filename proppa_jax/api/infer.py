@@ -1,44 +1,36 @@
 """From a model and data to a posterior."""
 
 import inspect
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import jax
 import xarray as xr
 
-from proppa_jax.api import arguments
-from proppa_jax.api.abc import fit_by_abc
+from proppa_jax.api import arguments, likelihood
+from proppa_jax.api.abc import AbcOptions, fit_by_abc, fit_program_by_abc
+from proppa_jax.api.data import observations_of
 from proppa_jax.api.model import Model
+from proppa_jax.api.nuts import fit_by_nuts
 from proppa_jax.api.provenance import provenance
-from proppa_jax.errors import ProppaError, notify, suggestion
-from proppa_jax.formats.binding import bind
+from proppa_jax.errors import ProppaError, notify
 from proppa_jax.formats.results import as_arviz, fit_tree
+from proppa_jax.formats.settings import Settings
 from proppa_jax.inference import posterior
 from proppa_jax.inference.abc.driver import SAMPLERS
+from proppa_jax.inference.program import ProgramSpace
 from proppa_jax.inference.progress import progress_bar
+from proppa_jax.likelihood.joint import LIKELIHOODS
 
 N_SAMPLES = 1000
 
-_FITTERS = dict.fromkeys(SAMPLERS, fit_by_abc)
-_ALIASES = {"abc": "abc-smc", "abc_enhanced": "abc-smc", "enhanced_abc": "abc-smc"}
-_PLANNED = (
-    "auto",
-    "exact",
-    "direct",
-    "lna",
-    "normal",
-    "ode",
-    "fluid",
-    "pmmh",
-    "gibbs",
-    "roulette-mh",
-    "roulettegibbs",
-)
+_ALIASES = {**dict.fromkeys(("abc", "abc_enhanced", "enhanced_abc"), "abc-smc"), **likelihood.ALIASES}
+_PLANNED = ("auto", "pmmh", "gibbs", "roulette-mh", "roulettegibbs")
 
 
 def infer(
-    model: Model,
+    model: Model | Callable[..., Any],
     data: Any = None,
     *,
     method: str | None = None,
@@ -52,20 +44,25 @@ def infer(
     Arguments win over the model's `observe`, `infer` and `configure` lines, which supply the defaults.
 
     Args:
+        model: A `Model`, or for ABC a NumPyro program.
         data: A path, a DataFrame with a time column, a list of either, or what `read_data` returns.
-        method: "abc-smc" (or "abc"), "abc-rejection" or "abc-mcmc".
+            For a program, its argument, or a tuple of them.
+        method: NUTS on the likelihood "exact", "lna", "normal" or "ode"; or else "abc-smc" (= "abc"),
+            "abc-rejection" or "abc-mcmc".
         n_samples: The total number of draws returned.
         seed: With none, the result records a fresh one.
-        options: The method's own. ABC takes `eps`, `max_simulations`, `summary`, `distance` and others.
+        options: The method's own, such as `n_chains` for NUTS, or `eps` and `summary` for ABC.
 
     Returns:
         The installed ArviZ's container. Its attributes say how the run went.
     """
-    return as_arviz(fit(model, data, method, n_samples, seed, progress, options))
+    return as_arviz(
+        (_fit_program if callable(model) else fit)(model, data, method, n_samples, seed, progress, options)
+    )
 
 
 def fit(
-    model: Model,
+    model: Any,
     data: Any,
     method: str | None,
     n_samples: Any,
@@ -73,41 +70,65 @@ def fit(
     progress: bool,
     options: dict[str, Any],
 ) -> xr.DataTree:
-    """`infer`, as a plain tree."""
-    network = arguments.network_of(model)
-    method = arguments.choice(
-        "method", method or model.settings.method or "auto", [*_ALIASES, *_FITTERS], _PLANNED
-    )
-    method = _ALIASES.get(method, method)
-    fitter = _FITTERS[method]
-    known = inspect.getfullargspec(fitter).kwonlyargs
-    for name in options.keys() - {*known}:
-        raise ProppaError(f"The method {method} has no option '{name}'. {suggestion(name, known)}")
-    if not network.priors:
-        raise ProppaError(
-            "The model has nothing to infer. Give a parameter a prior, as in k = Uniform(0, 1);"
-        )
-    if data is None and not model.settings.data:
-        raise ProppaError(
-            "There are no data. Pass some, or add a line such as observe(counts.csv); to the model."
-        )
-    posterior.check_names(network)
-    n_samples = (model.settings.n_samples or N_SAMPLES) if n_samples is None else n_samples
-    settings = replace(
-        model.settings, method=method, n_samples=arguments.whole_number("n_samples", n_samples)
-    )
-    seed = arguments.chosen_seed(seed)
-    observations = bind(network, list(settings.data) if data is None else data)
-
+    """`infer` for a model, as a plain tree."""
+    network, seed = arguments.inferable(model), arguments.chosen_seed(seed)
+    settings = _settings(model.settings, method, n_samples, options)
+    posterior.check_names([*network.priors, *network.derived])
+    observations = observations_of(model, data)
     with jax.enable_x64(), progress_bar(progress) as bar:
-        result = fitter(network, (observations,), settings, seed, bar, **options)
-    groups = {
-        "posterior": posterior.posterior(network, observations, result.points),
-        "sample_stats": posterior.per_draw(result.statistics),
-        "observed_data": posterior.observed_data(network, observations),
-    }
-    problems = [*result.problems, *posterior.mixing_problems(groups["posterior"][list(network.priors)])]
+        if settings.method in SAMPLERS:
+            result = fit_by_abc(network, observations, settings, seed, bar, AbcOptions(**options))
+        else:
+            result = fit_by_nuts(network, observations, settings, seed, bar, **options)
+    groups = {"posterior": posterior.posterior(network, observations, result.points)}
+    for kind in observations:
+        groups["snapshots" if kind.snapshots else "observed_data"] = posterior.observed_data(network, kind)
+    return _finished(result, groups, list(network.priors), settings, seed)
+
+
+def _fit_program(
+    program: Any,
+    data: Any,
+    method: str | None,
+    n_samples: Any,
+    seed: Any,
+    progress: bool,
+    options: dict[str, Any],
+) -> xr.DataTree:
+    seed, method = arguments.chosen_seed(seed), method or "abc"
+    if _ALIASES.get(str(method).casefold(), method) in LIKELIHOODS:
+        raise ProppaError("pj.infer fits a NumPyro program by ABC only. For NUTS, use numpyro.infer.MCMC.")
+    settings = _settings(Settings(), method, n_samples, options)
+    with jax.enable_x64(), progress_bar(progress) as bar:
+        space = ProgramSpace(program, () if data is None else data if isinstance(data, tuple) else (data,))
+        posterior.check_names(space.reported)
+        result = fit_program_by_abc(space, settings, seed, bar, AbcOptions(**options))
+        groups = {
+            "posterior": posterior.per_draw(space.sites(result.points)),
+            "observed_data": posterior.arrays(space.data),
+        }
+    return _finished(result, groups, space.latent, settings, seed)
+
+
+def _settings(declared: Settings, method: str | None, n_samples: Any, options: Mapping[str, Any]) -> Settings:
+    built = dict.fromkeys([*LIKELIHOODS, *SAMPLERS, *_ALIASES])
+    method = arguments.choice("method", method or declared.method or "auto", built, _PLANNED)
+    method = _ALIASES.get(method, method)
+    known = inspect.getfullargspec(AbcOptions if method in SAMPLERS else fit_by_nuts).kwonlyargs
+    arguments.known_options(method, options, known)
+    n_samples = (declared.n_samples or N_SAMPLES) if n_samples is None else n_samples
+    return replace(declared, method=method, n_samples=arguments.whole_number("n_samples", n_samples))
+
+
+def _finished(
+    result: posterior.Result, groups: dict[str, xr.Dataset], sampled: list[str], settings: Settings, seed: int
+) -> xr.DataTree:
+    groups["sample_stats"] = posterior.per_draw(result.statistics)
+    if result.log_likelihood is not None:
+        terms = result.log_likelihood.assign_coords(groups["sample_stats"].coords)
+        groups["log_likelihood"] = terms.to_dataset(name="observed")
+    problems = [*result.problems, *posterior.mixing_problems(groups["posterior"][sampled])]
     for message in (*result.notices, *problems):
         notify(message)
     verdict = {"target_met": int(not problems), "problems": " ".join(problems), "report": result.report}
-    return fit_tree(groups, {"method": method, **verdict, **result.attrs, **provenance(seed)})
+    return fit_tree(groups, {"method": settings.method, **verdict, **result.attrs, **provenance(seed)})

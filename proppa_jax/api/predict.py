@@ -10,7 +10,8 @@ from proppa_jax.api import arguments
 from proppa_jax.api.model import Model
 from proppa_jax.api.simulate import simulate
 from proppa_jax.errors import ProppaError, notify
-from proppa_jax.formats.results import posterior_of
+from proppa_jax.formats.results import group_of
+from proppa_jax.formats.starts import fixed_counts
 from proppa_jax.network.network import Network
 
 
@@ -34,17 +35,45 @@ def predict(
     """
     network = arguments.network_of(model)
     given = arguments.known_params(network, params)
+    draws = chosen_draws(network, fit, n_paths)
+    if missing := [name for name in network.priors if name not in draws and name not in given]:
+        notify(f"The fit has no draws of {', '.join(missing)}, so each path draws from the prior.")
+    if differing := _set_by_data(network, fit) - given.keys():
+        notify(
+            f"The data set {', '.join(sorted(differing))} for the fit, but a prediction takes the model's "
+            "values. To follow each series, use pj.forecast."
+        )
+    n_paths = len(next(iter(draws.values())))
+    return simulate(model, times, params={**draws, **given}, n_paths=n_paths, seed=seed, **options)
+
+
+def chosen_draws(network: Network, fit: Any, n_paths: int | None) -> dict[str, np.ndarray]:
+    """A draw for each path, evenly spaced."""
     draws = _joint_draws(network, fit)
     n_draws = len(next(iter(draws.values())))
     n_paths = n_draws if n_paths is None else arguments.whole_number("n_paths", n_paths)
-    if missing := [name for name in network.priors if name not in draws and name not in given]:
-        notify(f"The fit has no draws of {', '.join(missing)}, so each path draws from the prior.")
-    chosen = {name: values[np.arange(n_paths) * n_draws // n_paths] for name, values in draws.items()}
-    return simulate(model, times, params={**chosen, **given}, n_paths=n_paths, seed=seed, **options)
+    return {name: values[np.arange(n_paths) * n_draws // n_paths] for name, values in draws.items()}
+
+
+def _set_by_data(network: Network, fit: Any) -> set[str]:
+    """The initial counts and constants in which some series of the fit differs from the model."""
+    stored = group_of(fit, "observed_data")
+    if stored is None or "start" not in stored:
+        return set()
+    own = {
+        **network.resolve({}, np),
+        **dict(zip(network.species, fixed_counts(network, {}, 1)[0], strict=True)),
+    }
+    used = {**stored["start"].to_pandas(), **stored["constants"].T.to_pandas()}
+    return {
+        name
+        for name, values in used.items()
+        if name in own and (abs(values - own[name]) > 1e-9 * abs(values)).any()
+    }
 
 
 def _joint_draws(network: Network, fit: Any) -> dict[str, np.ndarray]:
-    posterior = posterior_of(fit)
+    posterior = group_of(fit, "posterior")
     source = fit if posterior is None else posterior.transpose("chain", "draw", ...)
     if not hasattr(source, "items"):
         raise ProppaError(

@@ -5,13 +5,13 @@ from typing import Any
 import pandas as pd
 
 from proppa_jax.errors import ProppaError
-from proppa_jax.formats.results import posterior_of
+from proppa_jax.formats.results import group_of
 from proppa_jax.inference.posterior import summarise
 
 
 def summary(fit: Any) -> pd.DataFrame:
     """Each parameter's mean, sd, quantiles and effective sample size, with R-hat for several chains."""
-    draws = posterior_of(fit)
+    draws = group_of(fit, "posterior")
     if draws is None:
         raise ProppaError(f"summary takes what pj.infer returns, not {type(fit).__name__}.")
     return summarise(draws)

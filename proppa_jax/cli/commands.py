@@ -82,18 +82,22 @@ def infer(
     time: opt.TimeColumn = None,
     series: opt.SeriesColumns = None,
     columns: opt.Renamings = None,
+    snapshots: Annotated[bool | None, Option(help="Whether each row of --data is a cell of its own.")] = None,
     eps: Annotated[str | None, Option(help="ABC's threshold, or auto.")] = None,
     max_simulations: Annotated[float | None, Option(metavar="N", help="ABC's budget.")] = None,
     max_events: opt.MaxEvents = None,
 ) -> None:
     """Draw from the posterior, and print its summary."""
+    from proppa_jax.api.data import declared_data
     from proppa_jax.api.infer import fit
     from proppa_jax.cli import output
 
     loaded = pj.load(model)
-    files = data or list(loaded.settings.data)
-    output.prepare(out, [model, *files])
-    tables = _tables(files, time, series, columns)
+    output.prepare(out, [model, *(data or []), *loaded.settings.data, *loaded.settings.snapshots])
+    layout = opt.given(
+        time=time, series=series or None, columns=opt.pairs("--column", columns), snapshots=snapshots
+    )
+    tables = declared_data(loaded, data, **layout)
     chosen = opt.given(eps=opt.threshold(eps), max_simulations=max_simulations, max_events=max_events)
     output.posterior(fit(loaded, tables, method, samples, seed, True, chosen), out, list(loaded.priors))
 
@@ -105,7 +109,7 @@ def predict(
     fit: opt.FitFile,
     until: opt.Until,
     points: opt.Points = 101,
-    paths: Annotated[int | None, Option(min=1, help="By default, one for each draw.")] = None,
+    paths: opt.PathsFromDraws = None,
     values: opt.Values = None,
     seed: opt.Seed = None,
     out: opt.Output = None,
@@ -118,6 +122,57 @@ def predict(
     output.prepare(out, [model, fit])
     chosen = opt.given(params=opt.values(values), n_paths=paths, seed=seed, max_events=max_events)
     output.paths(pj.predict(pj.load(model), read_draws(fit), opt.grid(until, points), **chosen), out)
+
+
+@app.command("forecast")
+@reporting()
+def forecast(
+    model: opt.ModelFile,
+    fit: opt.FitFile,
+    until: opt.Until,
+    points: opt.Points = 101,
+    paths: opt.PathsFromDraws = None,
+    data: opt.DataFiles = None,
+    method: Annotated[
+        str | None, Option(help="The likelihood that reads the data. By default, the fit's.")
+    ] = None,
+    seed: opt.Seed = None,
+    out: opt.Output = None,
+    max_events: opt.MaxEvents = None,
+) -> None:
+    """Draw hidden states given the data, and paths onward from the last row."""
+    from proppa_jax.cli import output
+    from proppa_jax.formats.results import read_draws
+
+    loaded = pj.load(model)
+    output.prepare(out, [model, fit, *(data or []), *loaded.settings.data])
+    chosen = opt.given(data=data or None, method=method, n_paths=paths, seed=seed, max_events=max_events)
+    output.paths(pj.forecast(loaded, read_draws(fit), opt.grid(until, points), **chosen), out)
+
+
+@app.command("moments")
+@reporting()
+def moments(
+    model: opt.ModelFile,
+    until: Annotated[float | None, Option(help="The last output time.")] = None,
+    points: opt.Points = 101,
+    values: opt.Values = None,
+    method: Annotated[str, Option(help="ode, lna, normal, lognormal or exact.")] = "lna",
+    equations: Annotated[bool, Option("--equations", help="Print the equations, and solve nothing.")] = False,
+    out: opt.Output = None,
+) -> None:
+    """Solve for means and covariances. With no -o, they are printed as CSV."""
+    from proppa_jax.cli import output
+
+    if equations:
+        print(pj.equations(pj.load(model), method))
+        return
+    if until is None:
+        raise pj.ProppaError("Give the last output time with --until, or ask for --equations.")
+    output.prepare(out, [model])
+    output.moments(
+        pj.moments(pj.load(model), opt.grid(until, points), params=opt.values(values), method=method), out
+    )
 
 
 @app.command(ORIGINAL_FORM, options_metavar="[infer] [-o FILE] [--seed N]")
@@ -135,13 +190,5 @@ def original_form(
     if action != "infer":
         raise pj.ProppaError(f"Only 'infer' may follow the model; found '{action}'. See proppa --help.")
     loaded, out = pj.load(model), out or Path(f"{model}_out")
-    output.prepare(out, [model, *loaded.settings.data], any_extension=True)
+    output.prepare(out, [model, *loaded.settings.data, *loaded.settings.snapshots], any_extension=True)
     output.posterior(fit(loaded, None, None, None, seed, True, {}), out, list(loaded.priors))
-
-
-def _tables(
-    files: list[Path], time: str | None, series: list[str] | None, columns: list[str] | None
-) -> object:
-    if not files:
-        return None
-    return pj.read_data(files, time=time, series=series or None, columns=opt.pairs("--column", columns))

@@ -17,6 +17,7 @@ Points = Annotated[int, Option(min=1, help="How many evenly spaced output times,
 Values = Annotated[
     list[str] | None, Option("--set", metavar="NAME=VALUE", help="Set a number. May be repeated.")
 ]
+PathsFromDraws = Annotated[int | None, Option(min=1, help="By default, one for each draw.")]
 MaxEvents = Annotated[int | None, Option(help="A path that needs more events fails.")]
 DataFiles = Annotated[
     list[Path] | None, Option("--data", help="In place of the observe lines. May be repeated.")

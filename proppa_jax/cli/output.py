@@ -24,10 +24,20 @@ def paths(simulated: xr.Dataset, out: Path | None) -> None:
     if out is None:
         results.paths_table(simulated).to_csv(sys.stdout)
     else:
-        results.write_paths(simulated, out)
+        results.write_dataset(simulated, out, results.paths_table)
     count, destination = simulated.sizes["path"], f", written to {out}" if out else ""
     say(f"{count:,} path{'s' * (count != 1)}, seed {simulated.attrs['seed']}{destination}.")
-    if simulated["status"].any():
+    if simulated["status"].any() or simulated["observed"].isnull().any():
+        sys.exit(FAILED)
+
+
+def moments(solved: xr.Dataset, out: Path | None) -> None:
+    if out is None:
+        results.moments_table(solved).to_csv(sys.stdout)
+    else:
+        results.write_dataset(solved, out, results.moments_table)
+        say(f"Written to {out}.")
+    if solved.attrs["failure"]:
         sys.exit(FAILED)
 
 

@@ -36,10 +36,10 @@ def as_arviz(tree: xr.DataTree) -> Any:
     return container(attrs=tree.attrs, **{name: node.to_dataset() for name, node in tree.children.items()})
 
 
-def posterior_of(fit: Any) -> xr.Dataset | None:
-    """The posterior of either container."""
-    posterior = getattr(fit, "posterior", None)
-    return posterior.to_dataset() if isinstance(posterior, xr.DataTree) else posterior
+def group_of(fit: Any, name: str) -> xr.Dataset | None:
+    """A group of either container, if there is one."""
+    group = getattr(fit, name, None)
+    return group.to_dataset() if isinstance(group, xr.DataTree) else group
 
 
 def read_draws(path: Path) -> Any:
@@ -71,8 +71,8 @@ def write_fit(tree: xr.DataTree, path: Path) -> None:
     _write(tree, path, lambda: tree["posterior"].to_dataset().to_dataframe())
 
 
-def write_paths(paths: xr.Dataset, path: Path) -> None:
-    _write(paths.assign_attrs(format_version=FORMAT_VERSION), path, lambda: paths_table(paths))
+def write_dataset(result: xr.Dataset, path: Path, as_table: Callable[[xr.Dataset], pd.DataFrame]) -> None:
+    _write(result.assign_attrs(format_version=FORMAT_VERSION), path, lambda: as_table(result))
 
 
 def write_original(tree: xr.DataTree, names: list[str], path: Path) -> None:
@@ -83,6 +83,9 @@ def write_original(tree: xr.DataTree, names: list[str], path: Path) -> None:
 
 def paths_table(paths: xr.Dataset) -> pd.DataFrame:
     """A row for each path and time. Noise on a species' own column is headed `observed(X)`."""
+    if "series" in paths.dims:
+        tables = {as_text(label): paths_table(paths.sel(series=label)) for label in paths["series"].values}
+        return pd.concat(tables, names=["series"])
     n_paths, n_times = paths.sizes["path"], paths.sizes["time"]
     columns = {name: paths["counts"].sel(species=name).values.ravel() for name in paths["species"].values}
     for name in paths["column"].values:
@@ -102,6 +105,22 @@ def paths_table(paths: xr.Dataset) -> pd.DataFrame:
     ):
         table.insert(place, f"{name}()" if name in table else name, values)
     return table.set_index(list(table.columns[:2]))
+
+
+def moments_table(moments: xr.Dataset) -> pd.DataFrame:
+    """A row for each time: `mean(X)` for each species, then `var(X)`, then `cov(X Y)` for each pair."""
+    names, covariance = moments["species"].values, moments["covariance"].values
+    columns = {f"mean({name})": moments["mean"].values[:, i] for i, name in enumerate(names)}
+    columns |= {f"var({name})": covariance[:, i, i] for i, name in enumerate(names)}
+    pairs = zip(*np.triu_indices(len(names), 1), strict=True)
+    columns |= {f"cov({names[i]} {names[j]})": covariance[:, i, j] for i, j in pairs}
+    return pd.DataFrame(columns, moments["time"].to_index())
+
+
+def as_text(label: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    is_formula = label.startswith(("=", "+", "-", "@")) and np.isnan(pd.to_numeric(label, errors="coerce"))
+    return f"'{label}" if is_formula else str(label)
 
 
 def _whole_if_possible(values: np.ndarray) -> Any:

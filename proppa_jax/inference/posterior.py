@@ -28,28 +28,38 @@ class Result:
     report: str  # how the run went, in a sentence or two
     notices: Sequence[str]
     problems: Sequence[str]  # the ways in which the run missed its target
+    log_likelihood: xr.DataArray | None = None  # (chain, draw, observation)
 
 
-def check_names(network: Network) -> None:
-    for name in set(_DIMS) & {*network.priors, *network.derived}:
+def check_names(names: Sequence[str]) -> None:
+    for name in set(_DIMS) & set(names):
         raise ProppaError(f"A posterior has an axis called '{name}', so rename the parameter '{name}'.")
 
 
 def per_draw(values: Mapping[str, np.ndarray]) -> xr.Dataset:
-    """Each array has axes (chain, draw)."""
-    shape = next(iter(values.values())).shape
+    """Each array has axes (chain, draw, ...)."""
+    shape = next(iter(values.values())).shape[:2]
     coords = {name: np.arange(size) for name, size in zip(_DIMS, shape, strict=True)}
-    return xr.Dataset({name: (_DIMS, value) for name, value in values.items()}, coords)
+    return arrays(values, _DIMS).assign_coords(coords)
 
 
-def posterior(network: Network, data: Observations, points: np.ndarray) -> xr.Dataset:
+def arrays(values: Mapping[str, Any], leading: tuple[str, ...] = ()) -> xr.Dataset:
+    """Further axes are named as ArviZ names them."""
+
+    def dims(name: str) -> list[str]:
+        return [*leading, *(f"{name}_dim_{axis}" for axis in range(np.ndim(values[name]) - len(leading)))]
+
+    return xr.Dataset({name: (dims(name), np.asarray(value)) for name, value in values.items()})
+
+
+def posterior(network: Network, data: Sequence[Observations], points: np.ndarray) -> xr.Dataset:
     """From points (chain, draw, parameter), with what is derived from them unless it differs by series."""
     draws = dict(zip(network.priors, np.moveaxis(points, -1, 0), strict=True))
     with np.errstate(all="ignore"):
         numbers = network.resolve(draws, np)
     for name in network.derived:
         sources = network.sources(name)
-        if sources & network.priors.keys() and not sources & data.constants.keys():
+        if sources & network.priors.keys() and not any(sources & kind.constants.keys() for kind in data):
             draws[name] = numbers[name]
     return per_draw(draws)
 
@@ -72,6 +82,24 @@ def observed_data(network: Network, data: Observations) -> xr.Dataset:
             "species": np.array(network.species, str),
             "constant": np.array(list(data.constants), str),
         },
+    )
+
+
+def observations_in(stored: xr.Dataset, network: Network) -> Observations:
+    """The time series that `observed_data` stored, for a model with the same names."""
+    known = {"column": network.columns, "species": network.species, "constant": network.numbers}
+    names = {axis: stored[axis].values.tolist() for axis in known}
+    for name in (name for axis in known for name in names[axis] if name not in known[axis]):
+        raise ProppaError(f"The fit's data read '{name}', which this model lacks. Pass data= as well.")
+    times = stored["time"].values
+    return Observations(
+        columns=tuple(names["column"]),
+        labels=tuple(stored["series"].values.tolist()),
+        n_rows=(~np.isnan(times)).sum(axis=1),
+        times=np.fmax.accumulate(times, axis=1),
+        values=stored["observed"].values,
+        constants=dict(zip(names["constant"], stored["constants"].values, strict=True)),
+        starts=stored["start"].reindex(species=list(network.species)).values,
     )
 
 

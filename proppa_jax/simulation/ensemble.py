@@ -1,6 +1,7 @@
 """Recorded paths: one as a pure function, or any number in batches driven from the host."""
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -39,28 +40,22 @@ class Paths:
         return xp.concatenate([self.readings, self.counts[..., np.array(self.plain, int)]], axis=-1)
 
 
-class Ensemble:
-    def __init__(self, network: Network, options: Options, redrawn: tuple[str, ...]) -> None:
-        self._network, self._redrawn = network, redrawn
+class Ensemble(ABC):
+    executor: str
+    _scratch_bytes = 0  # what a path needs beside its records
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
         plain = (
             [] if network.obs_noise else [name for name in network.species if name not in network.measured]
         )
         self._plain = tuple(map(network.species.index, plain))
-        recorder = Recorder(network, network.species, [name for name in network.columns if name not in plain])
-        self._sampler = PathSampler(network, recorder, options, redrawn)
+        self._read_columns = [name for name in network.columns if name not in plain]
         self._compiled_batch = Compiled(self._batch)
-        self.executor = self._sampler.executor
 
+    @abstractmethod
     def path(self, seed: Any, params: Mapping[str, Any], times: Any, max_events: Any) -> Paths:
-        numbers = uncertainty.complete(self._network, params, seed)
-        records, ending, _ = self._sampler(seed, numbers, times, max_events)
-        reported = {
-            name: jnp.asarray(np.nan if name in self._redrawn else numbers[name], jnp.float64)
-            for name in self._network.numbers
-            if name in self._network.priors or name in params
-        }
-        readings = records[1] if len(records) > 1 else records[0][:, :0]
-        return Paths(records[0], readings, reported, *ending, plain=self._plain)
+        """A pure function. A negative `max_events` marks padding."""
 
     def paths(
         self,
@@ -72,7 +67,7 @@ class Ensemble:
     ) -> Paths:
         """Paths as NumPy arrays. A parameter is a scalar, or has a value for each path."""
         bytes_per_path = 8 * len(times) * (len(self._network.species) + len(self._network.columns))
-        size = batch_size(n_paths, bytes_per_path + self._sampler.scratch_bytes)
+        size = batch_size(n_paths, bytes_per_path + self._scratch_bytes)
         varying = {name: value for name, value in params.items() if value.ndim}
         numbers: dict[str, Any] = {**self._network.constants, **params}
         shared = {name: np.float64(value) for name, value in numbers.items() if name not in varying}
@@ -104,7 +99,26 @@ class Ensemble:
         }
         return replace(paths, params=drawn)
 
+    def _reported(self, numbers: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, jax.Array]:
+        names = (name for name in self._network.numbers if name in self._network.priors or name in given)
+        return {name: jnp.asarray(numbers[name], jnp.float64) for name in names}
 
-@functools.lru_cache(maxsize=64)
-def ensemble_for(network: Network, options: Options, redrawn: tuple[str, ...]) -> Ensemble:
-    return Ensemble(network, options, redrawn)
+
+class JumpEnsemble(Ensemble):
+    def __init__(self, network: Network, options: Options, redrawn: tuple[str, ...]) -> None:
+        super().__init__(network)
+        self._redrawn = redrawn
+        self._sampler = PathSampler(
+            network, Recorder(network, network.species, self._read_columns), options, redrawn
+        )
+        self.executor, self._scratch_bytes = self._sampler.executor, self._sampler.scratch_bytes
+
+    def path(self, seed: Any, params: Mapping[str, Any], times: Any, max_events: Any) -> Paths:
+        numbers = uncertainty.complete(self._network, params, seed)
+        records, ending, _ = self._sampler(seed, numbers, times, max_events)
+        reported = self._reported({**numbers, **dict.fromkeys(self._redrawn, np.nan)}, params)
+        readings = records[1] if len(records) > 1 else records[0][:, :0]
+        return Paths(records[0], readings, reported, *ending, plain=self._plain)
+
+
+jump_ensemble_for = functools.lru_cache(maxsize=64)(JumpEnsemble)

@@ -7,20 +7,24 @@ import numpy as np
 from proppa_jax.network.network import Network
 from proppa_jax.simulation.status import Status
 
+_N_CODES = max(Status) + 1
+
 
 def count_failures(
-    network: Network, status: np.ndarray, culprit: np.ndarray, max_events: int
+    network: Network | None, status: np.ndarray, culprit: np.ndarray, max_events: int
 ) -> Counter[str]:
     """The number of failed paths for each reason. A reason completes the sentence "The path ..."."""
     failed = np.flatnonzero(status)
     reasons: Counter[str] = Counter()
-    kinds, counts = np.unique(len(Status) * (culprit[failed] + 1) + status[failed], return_counts=True)
+    kinds, counts = np.unique(_N_CODES * (culprit[failed] + 1) + status[failed], return_counts=True)
     for kind, count in zip(kinds.tolist(), counts.tolist(), strict=True):
-        reaction, code = divmod(kind, len(Status))
+        reaction, code = divmod(kind, _N_CODES)
         reason = Status(code).reason.format(max_events=max_events)
-        reasons[f"{reason} in reaction '{network.reactions[reaction - 1].name}'" if reaction else reason] += (
-            count
-        )
+        reasons[
+            f"{reason} in reaction '{network.reactions[reaction - 1].name}'"
+            if network and reaction
+            else reason
+        ] += count
     return reasons
 
 

@@ -52,6 +52,7 @@ def key_of(seed: jax.Array) -> jax.Array:
 
 def scramble(word: jax.Array) -> jax.Array:
     """SplitMix64's output function, a bijection."""
+    word = jnp.asarray(word)  # NumPy would warn of the overflow, which is meant
     word = (word ^ (word >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     word = (word ^ (word >> 27)) * np.uint64(0x94D049BB133111EB)
     return word ^ (word >> 31)

@@ -1,5 +1,7 @@
 """The propensities of a jump process. Every jump method shares this rule for when a reaction is off."""
 
+import functools
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +16,7 @@ from proppa_jax.network.network import Network, Reaction
 
 # Proving that a law vanishes by itself takes a trial for each count below the stoichiometry.
 _MOST_TRIALS = 8
+_ROUNDING_ULPS = 2
 
 
 @dataclass(frozen=True)
@@ -27,13 +30,36 @@ class JumpLaw:
 
     def propensity(self, values: Mapping[str, Any], dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
         """The propensity, and whether it is free of a negative sign. A NaN shows in the total."""
-        rate = jnp.asarray(evaluate(self.rate, values), dtype)
+        rate = jnp.asarray(_product(self.rate, values), dtype)
         narrowed = {name: jnp.asarray(values[name], dtype) for name in sorted(names_in(self.shape))}
-        propensity = rate * evaluate(self.shape, narrowed)
+        propensity = rate * _product(self.shape, narrowed)
         for species, needed in self.gates.items():
             propensity = jnp.where(values[species] >= needed, propensity, 0)
         # A monomial's sign is its rate's, a test that the compiler moves out of the loop.
         return propensity, (rate if self.is_monomial and not self.gates else propensity) >= 0
+
+
+def _product(expression: Expr, values: Mapping[str, Any]) -> Any:
+    """A sum that cancels to within rounding, as 0.3 - 0.1 * X does at X = 3, counts as zero."""
+    factors = sympy.Mul.make_args(expression)
+    sums, others = sympy.sift(factors, _may_round_across_zero, binary=True)
+    product = evaluate(sympy.Mul(*others, evaluate=False), values)
+    for factor in sums:
+        terms = [evaluate(term, values) for term in factor.args]
+        total = jnp.asarray(functools.reduce(operator.add, terms))
+        slack = (
+            _ROUNDING_ULPS * jnp.finfo(total.dtype).eps * functools.reduce(operator.add, map(jnp.abs, terms))
+        )
+        product = product * jnp.where(jnp.abs(total) < slack, 0, total)
+    return product
+
+
+def _may_round_across_zero(factor: Expr) -> bool:
+    """A name plus a whole number, such as X - 1, is exact where it is near zero."""
+    if not factor.is_Add or not any(term.could_extract_minus_sign() for term in factor.args):
+        return False
+    whole, rest = factor.as_coeff_Add()
+    return not (whole.is_Integer and (rest.is_Symbol or (-rest).is_Symbol))
 
 
 def jump_laws(network: Network) -> list[JumpLaw]:

@@ -13,9 +13,14 @@ from proppa_jax.simulation import variates
 from proppa_jax.simulation.generator import Generator
 from proppa_jax.simulation.variates import Draw, Number
 
+_COUNT_FAMILIES = ("Poisson", "Binomial", "NegativeBinomial")
+
 
 class ColumnReader:
-    def __init__(self, network: Network, columns: Sequence[str]) -> None:
+    """If `continuous`, amounts come from an approximation, and may be fractional or a little below zero."""
+
+    def __init__(self, network: Network, columns: Sequence[str], continuous: bool = False) -> None:
+        self._continuous = continuous
         self._columns, self._obs_noise = columns, network.obs_noise
         self._measures = [
             (measure, [network.expanded(argument) for argument in measure.noise.arguments])
@@ -42,8 +47,13 @@ class ColumnReader:
                 base, *centre = arguments
                 offsets, generator = variates.lattice_offsets(generator, base, len(centre))
                 row.update(zip(measure.columns, map(jnp.add, centre, offsets), strict=True))
-            else:
-                row[measure.columns[0]], generator = _SAMPLERS[measure.noise.family](generator, *arguments)
+                continue
+            if self._continuous and measure.noise.family in _COUNT_FAMILIES:
+                arguments[0] = jnp.maximum(arguments[0], 0.0)
+            if self._continuous and measure.noise.family == "Binomial":
+                uniform, generator = generator.uniform()
+                arguments[0] = jnp.floor(arguments[0] + uniform)  # a whole number with the same mean
+            row[measure.columns[0]], generator = _SAMPLERS[measure.noise.family](generator, *arguments)
         return [jnp.asarray(row[name], jnp.float64) for name in self._columns], generator
 
 

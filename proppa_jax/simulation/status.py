@@ -11,6 +11,8 @@ class Status(IntEnum):
     COUNT_OVERFLOW = 4
     DIVERGES = 5
     UNSETTLED = 6
+    SOLVER_FAILED = 7
+    NO_HIDDEN_PATH = 8
 
     @property
     def reason(self) -> str:
@@ -29,4 +31,6 @@ _REASONS = {
         "had not settled to a stationary law within {max_events:,} events "
         "(there may be none; otherwise raise max_events, or set burn_in)"
     ),
+    Status.SOLVER_FAILED: "could not be solved (pj.moments says why)",
+    Status.NO_HIDDEN_PATH: "had parameters under which the data are impossible, or cannot be scored",
 }

@@ -42,7 +42,12 @@ def draw(prior: dist.Distribution, generator: Generator) -> tuple[jax.Array, Gen
     if family is dist.Beta and max(prior.concentration1, prior.concentration0) > _SMALLEST_BETA_SHAPE:
         return variates.beta(generator, prior.concentration1, prior.concentration0)
     word, generator = generator.word()
-    return prior.sample(key_of(word)).astype(jnp.float64), generator
+    try:
+        return jnp.asarray(prior.sample(key_of(word)), jnp.float64), generator
+    except NotImplementedError:
+        raise ProppaError(
+            f"Nothing can be drawn from the prior {family.__name__}. Use a proper one."
+        ) from None
 
 
 def complete(network: Network, params: Mapping[str, Any], seed: jax.Array) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Run an ABC sampler, with a cap on events that is high enough for the paths that matter."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from proppa_jax.inference.abc import mcmc, rejection, smc
@@ -24,7 +26,7 @@ def run(
     max_events: int | None,
     bar: Bar,
 ) -> tuple[Sample, Trials]:
-    """With no `max_events`, the run is repeated under a higher cap while accepted paths come near it."""
+    """With no `max_events`, the run is repeated under a higher cap while paths that matter may meet it."""
     trials = Trials(problem, seed, max_simulations, _FIRST_CAP if max_events is None else max_events, bar)
 
     def can_raise_cap() -> bool:
@@ -41,13 +43,10 @@ def run(
         if goal.eps is None:
             trials.fix_scales()
         sample = SAMPLERS[method](trials, goal)
-        affordable = trials.remaining > trials.n_simulations - spent
-        if not (cap_matters(sample, trials) and can_raise_cap() and affordable):
-            return sample, trials
-        trials.max_events = min(_LAST_CAP, trials.max_events * _HEADROOM**2)
+        higher = min(_LAST_CAP, trials.max_events * _HEADROOM**2)
+        biased = bool(trials.n_over_budget and _HEADROOM * sample.draws.n_events.max() > trials.max_events)
+        biased = biased or (can_raise_cap() and trials.capped_look_plausible(higher))
+        if not (biased and can_raise_cap() and trials.remaining > trials.n_simulations - spent):
+            return replace(sample, cap_matters=biased), trials
+        trials.max_events = higher
         trials.forget_failures()
-
-
-def cap_matters(sample: Sample, trials: Trials) -> bool:
-    """Whether the cap on events may have cut off paths that would have passed."""
-    return bool(trials.n_over_budget and _HEADROOM * sample.draws.n_events.max() > trials.max_events)

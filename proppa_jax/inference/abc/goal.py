@@ -15,8 +15,8 @@ class Goal:
     eps: float | None  # with none, the threshold falls until the acceptance rate is `min_acceptance`
     min_acceptance: float
     n_particles: int
-    n_chains: int | None = None
-    proposals: Mapping[str, float] = field(default_factory=dict)
+    n_chains: int = 1
+    proposals: Mapping[int, float] = field(default_factory=dict)  # steps, by a parameter's place
 
     @property
     def threshold(self) -> float:
@@ -34,6 +34,7 @@ class Sample:
     stopped: str  # completes "Sampling stopped because ..."
     complete: bool  # whether the goal was met
     n_chains: int = 1
+    cap_matters: bool = False  # whether the cap on events may have cut off paths that would have passed
     details: Mapping[str, Any] = field(default_factory=dict)
 
 

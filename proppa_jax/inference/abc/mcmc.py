@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from proppa_jax.errors import ProppaError
 from proppa_jax.inference.abc import smc
 from proppa_jax.inference.abc.goal import Goal, Sample, out_of_budget
 from proppa_jax.inference.abc.proposals import Walk, spread_of
@@ -20,7 +19,7 @@ _PILOT_MOVES = 200
 
 
 def sample(trials: Trials, goal: Goal) -> Sample:
-    n_chains = _chain_count(goal)
+    n_chains = goal.n_chains
     # With no eps, the descent must leave enough of the budget for the thinned chains.
     population, stopped, thresholds = smc.descend(
         trials, replace(goal, n_samples=_TRAVEL_PER_DRAW * goal.n_samples)
@@ -78,22 +77,11 @@ class _Chains:
         return path
 
 
-def _chain_count(goal: Goal) -> int:
-    """By default as many as fill the lanes best, while each chain is still longer than their number."""
-    if goal.n_chains is None:
-        return max(n for n in range(1, math.isqrt(goal.n_samples) + 1) if goal.n_samples % n == 0)
-    if goal.n_samples % goal.n_chains:
-        raise ProppaError(f"{goal.n_chains} chains cannot share {goal.n_samples} draws equally.")
-    return goal.n_chains
-
-
 def _walk(trials: Trials, goal: Goal, population: smc.Population) -> Walk:
     space, points = trials.problem.space, population.particles.points
     if not goal.proposals:
         scale = min(1.0, 2.38 / math.sqrt(max(len(space.continuous), 1)))
         return Walk(spread=scale * spread_of(smc.positions_of(space, points), population.weights), steps=None)
     own = np.linalg.norm(spread_of(points[:, space.continuous], population.weights), axis=1)
-    steps = [
-        goal.proposals.get(space.names[place], sd) for place, sd in zip(space.continuous, own, strict=True)
-    ]
+    steps = [goal.proposals.get(place, sd) for place, sd in zip(space.continuous, own, strict=True)]
     return Walk(spread=None, steps=np.array(steps))

@@ -13,13 +13,15 @@ import numpy as np
 from jax import lax
 
 from proppa_jax.executors.maths import log_of_normal
-from proppa_jax.inference.space import ParameterSpace
+from proppa_jax.inference.space import Space
 from proppa_jax.simulation.generator import scramble, seeded
 
 N_CENTRES = 128
 # The prior's share of the proposals bounds every importance weight.
 _PRIOR_SHARE = 0.05
 _BANDWIDTH = 0.55
+# Where the log prior is this far below every centre's, no acceptance rate could make up for it.
+_NEGLIGIBLE = 30.0
 
 
 class Mixture(NamedTuple):
@@ -28,15 +30,21 @@ class Mixture(NamedTuple):
     centres: Any  # (centre, position)
     spread: Any  # the Cholesky factor of the population's covariance
     whitening: Any  # its inverse
+    least_log_prior: Any  # among the centres
 
-    def draw(self, space: ParameterSpace, seed: jax.Array) -> jax.Array:
+    def draw(self, space: Space, seed: jax.Array) -> tuple[jax.Array, jax.Array]:
         (kind, centre, u, v), noise = _randomness(seed, 4, len(self.spread))
         step = _times(self.spread, noise) * (_BANDWIDTH * lax.rsqrt(-log_of_normal(u * v) / 2))
         position = self.centres[(centre * len(self.centres)).astype(int)] + step
         fresh = space.draw(seed)
-        return jnp.where(kind < _PRIOR_SHARE, fresh, space.moved(fresh, position))
+        moved = space.moved(fresh, position)
+        plausible = space.log_prior(moved) + space.log_jacobian(position) > self.least_log_prior - _NEGLIGIBLE
+        from_prior = kind < _PRIOR_SHARE
+        return jnp.where(from_prior, fresh, moved), from_prior | (
+            plausible & _is_inside(space, moved, position)
+        )
 
-    def log_weight(self, space: ParameterSpace, point: jax.Array) -> jax.Array:
+    def log_weight(self, space: Space, point: jax.Array) -> jax.Array:
         """The prior's density over this proposal's."""
         position, size = space.position(point), len(self.spread)
         own, centres = _times(self.whitening, position), self.whitening @ self.centres.T
@@ -45,21 +53,20 @@ class Mixture(NamedTuple):
         log_scale = math.lgamma(2 + size / 2) - size * math.log(2 * _BANDWIDTH * math.sqrt(math.pi))
         log_kernels = jnp.log((1 - _PRIOR_SHARE) * kernels) + log_scale - jnp.log(jnp.diag(self.spread)).sum()
         excess = log_kernels - space.log_prior(point) - space.log_jacobian(position)
-        # A kernel can leave the range of a float, and a prior can reach the very edge of its support.
-        edge = jnp.where(jnp.isfinite(point).all(), -jnp.inf, jnp.inf)
-        return -jnp.logaddexp(math.log(_PRIOR_SHARE), jnp.where(jnp.isnan(excess), edge, excess))
+        # Only the prior proposes a point on the very edge of its support, where this is undefined.
+        return -jnp.logaddexp(math.log(_PRIOR_SHARE), jnp.where(jnp.isnan(excess), -jnp.inf, excess))
 
 
 class Walk(NamedTuple):
-    """A Gaussian Metropolis step. Exactly one field is None."""
+    """A Gaussian Metropolis step, or now and then a fresh draw from the prior. One field is None."""
 
     spread: Any  # a factor of the step's covariance in the unconstrained space
     steps: Any  # a standard deviation in each parameter's own units
 
-    def draw(self, space: ParameterSpace, seed: jax.Array, old: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def draw(self, space: Space, seed: jax.Array, old: jax.Array) -> tuple[jax.Array, jax.Array]:
         """A new point, and whether the prior ratio accepts it. If not, it need not be simulated."""
         fresh = space.draw(seed)
-        [uniform], noise = _randomness(seed, 1, len(space.continuous))
+        (kind, uniform), noise = _randomness(seed, 2, len(space.continuous))
         if self.steps is not None:
             new = fresh.at[space.continuous].set(old[space.continuous] + self.steps * noise)
             volumes: Any = 0.0
@@ -67,7 +74,9 @@ class Walk(NamedTuple):
             position = space.position(old) + _times(self.spread, noise)
             new = space.moved(fresh, position)
             volumes = space.log_jacobian(position) - space.log_jacobian(space.position(old))
-        return new, log_of_normal(uniform) < space.log_prior(new) - space.log_prior(old) + volumes
+            volumes = jnp.where(_is_inside(space, new, position), volumes, -jnp.inf)
+        accepted = log_of_normal(uniform) < space.log_prior(new) - space.log_prior(old) + volumes
+        return jnp.where(kind < _PRIOR_SHARE, fresh, new), (kind < _PRIOR_SHARE) | accepted
 
 
 def spread_of(positions: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -80,6 +89,11 @@ def spread_of(positions: np.ndarray, weights: np.ndarray) -> np.ndarray:
     size = len(scales)
     shrinkage = np.clip((size * (weights @ weights)) ** 2, 1e-8, 1.0)
     return scales[:, None] * np.linalg.cholesky((1 - shrinkage) * correlation + shrinkage * np.eye(size))
+
+
+def _is_inside(space: Space, point: jax.Array, position: jax.Array) -> jax.Array:
+    """Far positions all round to the edge of the support, which would pile up there."""
+    return (jnp.abs(space.position(point) - position) < 0.5 + 1e-9 * jnp.abs(position)).all()
 
 
 def _randomness(seed: jax.Array, n_uniforms: int, n_normals: int) -> tuple[list[jax.Array], jax.Array]:

@@ -37,7 +37,7 @@ def sample(trials: Trials, goal: Goal) -> Sample:
     stopped = f"the acceptance rate fell to {goal.min_acceptance:g}"
     return Sample(
         draws[np.arange(n) * draws.size // n],
-        threshold=draws.distances.max(),
+        threshold=np.nextafter(draws.distances.max(), np.inf),
         acceptance_rate=draws.size / n_tried,
         stopped=stopped if trials.remaining else out_of_budget(trials.max_simulations),
         complete=goal.eps is None and draws.size == n,

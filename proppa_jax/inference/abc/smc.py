@@ -15,7 +15,7 @@ import numpy as np
 from proppa_jax.inference.abc.goal import REACHED, Goal, Sample, out_of_budget
 from proppa_jax.inference.abc.proposals import N_CENTRES, Mixture, spread_of
 from proppa_jax.inference.abc.trials import Particles, Prior, Trials
-from proppa_jax.inference.space import ParameterSpace
+from proppa_jax.inference.space import Space
 
 # A generation that holds this many particles for each effective one has collapsed.
 _COLLAPSE = 100
@@ -99,7 +99,7 @@ def resample(rng: np.random.Generator, weights: np.ndarray, n: int) -> np.ndarra
     return np.searchsorted(edges[:-1], (rng.random() + np.arange(n)) * edges[-1] / n, side="right")
 
 
-def positions_of(space: ParameterSpace, points: np.ndarray) -> np.ndarray:
+def positions_of(space: Space, points: np.ndarray) -> np.ndarray:
     """Finite even for a point on the edge of its support."""
     return np.nan_to_num(_in_blocks(partial(_positions, space), points), posinf=40.0, neginf=-40.0)
 
@@ -123,6 +123,8 @@ def _reason_for_shortfall(trials: Trials, goal: Goal, population: Population) ->
         return out_of_budget(trials.max_simulations)
     if population.particles.size > _COLLAPSE * population.ess:
         return "the importance weights collapsed"
+    if not population.particles.size:
+        return "no simulation came any closer"
     return f"the next threshold accepted only {population.acceptance_rate:.2g} of its simulations"
 
 
@@ -144,11 +146,14 @@ def _proposal(trials: Trials, population: Population, threshold: float) -> Any:
         weights = population.weights
     positions = positions_of(space, population.particles.points)
     spread = spread_of(positions, weights)
-    return Mixture(positions[resample(trials.rng, weights, N_CENTRES)], spread, np.linalg.inv(spread))
+    chosen = resample(trials.rng, weights, N_CENTRES)
+    log_priors = _in_blocks(partial(_log_priors, space), population.particles.points[chosen])
+    least = np.nan_to_num(log_priors, nan=np.inf, neginf=np.inf).min(initial=0.0)
+    return Mixture(positions[chosen], spread, np.linalg.inv(spread), least)
 
 
 def _empty(trials: Trials, threshold: float, proposal: Any) -> Population:
-    none = Particles(np.empty((0, len(trials.problem.space.names))), np.empty(0), np.empty(0, int))
+    none = Particles(np.empty((0, trials.problem.space.size)), np.empty(0), np.empty(0, int))
     return Population(threshold, proposal, none, np.empty(0), 0)
 
 
@@ -184,20 +189,25 @@ def _grow(trials: Trials, population: Population, wanted_ess: float, allowance: 
     )
 
 
-def _weigh(space: ParameterSpace, proposal: Any, points: np.ndarray) -> np.ndarray:
+def _weigh(space: Space, proposal: Any, points: np.ndarray) -> np.ndarray:
     if isinstance(proposal, Prior):
         return np.zeros(len(points))
     return _in_blocks(partial(_log_weights, space, proposal), points)
 
 
 @partial(jax.jit, static_argnums=0)
-def _log_weights(space: ParameterSpace, proposal: Mixture, points: jax.Array) -> jax.Array:
+def _log_weights(space: Space, proposal: Mixture, points: jax.Array) -> jax.Array:
     return jax.vmap(partial(proposal.log_weight, space))(points)
 
 
 @partial(jax.jit, static_argnums=0)
-def _positions(space: ParameterSpace, points: jax.Array) -> jax.Array:
+def _positions(space: Space, points: jax.Array) -> jax.Array:
     return jax.vmap(space.position)(points)
+
+
+@partial(jax.jit, static_argnums=0)
+def _log_priors(space: Space, points: jax.Array) -> jax.Array:
+    return jax.vmap(lambda point: space.log_prior(point) + space.log_jacobian(space.position(point)))(points)
 
 
 def _in_blocks(function: Callable[[np.ndarray], jax.Array], points: np.ndarray) -> np.ndarray:

@@ -9,17 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from proppa_jax.errors import RunError
+from proppa_jax.errors import ProppaError, RunError
 from proppa_jax.executors.host import Compiled, batch_size
 from proppa_jax.inference.abc.comparison import Comparison
 from proppa_jax.inference.progress import Bar
-from proppa_jax.inference.space import ParameterSpace
+from proppa_jax.inference.space import Space
 from proppa_jax.simulation.failures import failure_text
 from proppa_jax.simulation.generator import path_seeds, scramble
 from proppa_jax.simulation.ssa import Ending
 from proppa_jax.simulation.status import Status
 
-_PILOT_SIZE = 256
+_AT_THE_CAP = (Status.EVENT_BUDGET, Status.UNSETTLED)
+_PILOT_SIZE, _AUDIT_SIZE = 256, 16
 # Padding a small batch costs less than compiling another size.
 _SMALLEST_BATCH = 4096
 # If this many trials fail before one succeeds, the model cannot be simulated.
@@ -44,10 +45,10 @@ class Particles(NamedTuple):
 
 
 class Prior(NamedTuple):
-    """A proposal is a tree of arrays with a `draw`."""
+    """A proposal is a tree of arrays with a `draw`, which gives a point and whether to simulate it."""
 
-    def draw(self, space: ParameterSpace, seed: jax.Array) -> jax.Array:
-        return space.draw(seed)
+    def draw(self, space: Space, seed: jax.Array) -> tuple[jax.Array, Any]:
+        return space.draw(seed), True
 
 
 class Problem:
@@ -56,18 +57,19 @@ class Problem:
     A trial whose budget of events is negative is padding, and is not simulated.
     """
 
-    def __init__(
-        self, space: ParameterSpace, comparison: Comparison, describe: Callable[..., Counter[str]]
-    ) -> None:
+    def __init__(self, space: Space, comparison: Comparison, describe: Callable[..., Counter[str]]) -> None:
         self.space, self.comparison, self.describe = space, comparison, describe
         self.propose = Compiled(self._propose)
         self.measure = Compiled(self._measure)
         self.walk = Compiled(self._walk)
         self.deviations = Compiled(self._deviations)
 
-    def _propose(self, proposal: Any, seed: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _propose(
+        self, proposal: Any, seed: jax.Array, index: jax.Array, budgets: jax.Array
+    ) -> tuple[Any, ...]:
         seeds = path_seeds(seed, index)
-        return seeds, jax.vmap(partial(proposal.draw, self.space))(scramble(~seeds))
+        points, wanted = jax.vmap(partial(proposal.draw, self.space))(scramble(~seeds))
+        return seeds, points, jnp.where(wanted, budgets, -1)
 
     def _measure(self, seeds: Any, points: Any, budgets: Any, threshold: Any, weights: Any) -> Any:
         def one(seed: jax.Array, point: jax.Array, budget: jax.Array) -> Any:
@@ -116,6 +118,7 @@ class Trials:
 
     def forget_failures(self) -> None:
         self.cut_off: Counter[str] = Counter()
+        self._capped: list[tuple[np.uint64, np.ndarray]] = []
         self.n_over_budget = self._n_measured = 0
 
     @property
@@ -126,8 +129,12 @@ class Trials:
         """One batch, of `n_wanted` trials at most. A distance that does not pass is infinite."""
         seeds, points, budgets, n = self._propose(proposal, n_wanted)
         measured = self.problem.measure(seeds, points, budgets, np.float64(threshold), self.weights)
-        points, distances, ending = _first(n, (points, *measured))
-        self._account(np.ones(n, bool), distances, ending)
+        seeds, points, budgets, distances, ending = _first(n, (seeds, points, budgets, *measured))
+        self._account(budgets >= 0, distances, ending)
+        capped = np.flatnonzero(np.isin(ending.status, _AT_THE_CAP) & (budgets >= 0))
+        self._capped += [
+            (seeds[trial], points[trial].copy()) for trial in capped[: _AUDIT_SIZE - len(self._capped)]
+        ]
         passed = (ending.status == 0) & (distances < threshold)
         return Particles(points, np.where(passed, distances, np.inf), ending.n_events)
 
@@ -144,6 +151,23 @@ class Trials:
         states, moved, *outcomes = _first(n, walked)
         self._account(*jax.tree.map(np.ravel, outcomes))
         return states, int(moved.sum())
+
+    def capped_look_plausible(self, max_events: int) -> bool:
+        """Whether any of the first trials that met the cap beats the prior's median under a higher one."""
+        size = self._batch_size(_AUDIT_SIZE)
+        if not self._capped or self.remaining < 8 * _AUDIT_SIZE:
+            return False
+        distances = self.run(Prior(), 4 * _AUDIT_SIZE, np.inf).distances
+        median = np.median(distances[np.isfinite(distances)]) if np.isfinite(distances).any() else np.inf
+        seeds, points = (
+            np.array(part).take(np.arange(size), 0, mode="clip") for part in zip(*self._capped, strict=True)
+        )
+        budgets = np.where(np.arange(size) < len(self._capped), max_events, -1)
+        distances, ending = self.problem.measure(
+            seeds, points, budgets, np.nextafter(median, np.inf), self.weights
+        )
+        self.n_simulations += len(self._capped)
+        return bool(np.any((np.asarray(ending.status) == 0) & (np.asarray(distances) <= median)))
 
     def fix_scales(self) -> None:
         """Weigh each part of the distance by the inverse of its median size under the prior."""
@@ -175,17 +199,17 @@ class Trials:
     def _propose(self, proposal: Any, n_wanted: float) -> tuple[Any, Any, Any, int]:
         size = self._batch_size(n_wanted)
         n = min(size, max(int(n_wanted), 1), self.remaining)
-        index, budgets = self._number(n, size)
-        seeds, points = self.problem.propose.for_arguments(proposal, self._seed, index)(
-            proposal, self._seed, index
-        )
+        arguments = (proposal, self._seed, *self._number(n, size))
+        seeds, points, budgets = self.problem.propose.for_arguments(*arguments)(*arguments)
         return seeds, points, budgets, n
 
     def _account(self, simulated: np.ndarray, distances: np.ndarray, ending: Ending) -> None:
         status = ending.status * simulated
+        if (distances[ending.status == 0] < 0).any():
+            raise ProppaError(f"distance must not be negative, but it gave {np.nanmin(distances):g}.")
         self.n_simulations += int(simulated.sum())
         self._n_measured += int(simulated.sum())
-        self.n_over_budget += int((status == Status.EVENT_BUDGET).sum())
+        self.n_over_budget += int(np.isin(status, _AT_THE_CAP).sum())
         self.cut_off += self.problem.describe(status, ending.culprit, self.max_events)
         self.cut_off += Counter(
             {"had an undefined distance": int(np.isnan(distances[ending.status == 0]).sum())}

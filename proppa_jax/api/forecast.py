@@ -1,0 +1,113 @@
+"""Paths given the data."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+
+from proppa_jax.api import arguments
+from proppa_jax.api.data import observations_of
+from proppa_jax.api.likelihood import likelihood_for
+from proppa_jax.api.model import Model
+from proppa_jax.api.predict import chosen_draws
+from proppa_jax.api.provenance import provenance
+from proppa_jax.api.simulate import MAX_EVENTS, labelled
+from proppa_jax.errors import ProppaError, notify
+from proppa_jax.executors.host import Compiled
+from proppa_jax.formats.results import group_of
+from proppa_jax.inference.forecasting import Forecaster
+from proppa_jax.inference.posterior import observations_in
+from proppa_jax.likelihood.joint import LIKELIHOODS, JointLikelihood
+from proppa_jax.master_equation.states import SpaceTooLarge
+from proppa_jax.network.network import Network
+from proppa_jax.network.observations import Observations
+from proppa_jax.simulation.generator import path_seeds
+
+_BATCH = 32
+# With a fit that has no likelihood of its own, the exact filter serves spaces up to this size.
+_MODEST_SPACE = 20_000
+
+
+def forecast(
+    model: Model,
+    fit: Any,
+    times: Any,
+    *,
+    data: Any = None,
+    method: str | None = None,
+    n_paths: int | None = None,
+    seed: int | None = None,
+    max_events: int = MAX_EVENTS,
+    **options: Any,
+) -> xr.Dataset:
+    """As `predict`, but given the data: hidden states up to the last row, and the process onward from there.
+
+    With several series, every variable but `params` gains a first dimension `series`.
+
+    Args:
+        fit: What `infer` returns, any ArviZ result, or a dict of draws.
+        data: By default, those that the fit holds, or else the model's own.
+        method: The likelihood that conditions on the data. By default the fit's; failing that, "exact" if
+            its state space is modest, and otherwise "lna".
+        options: Those of `log_likelihood`.
+    """
+    network, grid = arguments.network_of(model), arguments.output_times(times)
+    seed, max_events = arguments.chosen_seed(seed), arguments.whole_number("max_events", max_events)
+    draws, n_paths = arguments.params_per_path(network, chosen_draws(network, fit, n_paths), None)
+    series = _time_series(model, fit, data)
+    fitted = getattr(group_of(fit, "posterior"), "attrs", {}).get("method")
+    with jax.enable_x64():
+        arguments.complete_params(network, draws)
+        likelihood = _conditioning(
+            network, series, method or (fitted in LIKELIHOODS and fitted), draws, options
+        )
+        one = Forecaster(network, series, likelihood.parts[0], grid, deterministic=likelihood.is_one_path)
+        batch = Compiled(
+            lambda index, params: jax.lax.map(
+                lambda path: one(path[0], path[1], max_events), (path_seeds(jnp.uint64(seed), index), params)
+            )
+        )
+        indices = (np.arange(first, first + _BATCH) for first in range(0, n_paths, _BATCH))
+        batches = [
+            batch(i, {name: values.take(i, mode="clip") for name, values in draws.items()}) for i in indices
+        ]
+    paths = jax.tree.map(lambda *parts: np.concatenate(parts)[:n_paths].swapaxes(0, 1), *batches)
+    attrs = {"method": likelihood.method, "max_events": max_events, **provenance(seed)}
+    result = labelled(network, grid, replace(paths, params=draws), attrs, series=series.labels)
+    return result.isel(series=0, drop=True) if len(series.labels) == 1 else result
+
+
+def _time_series(model: Model, fit: Any, data: Any) -> Observations:
+    stored = group_of(fit, "observed_data")
+    if data is None and stored is not None and "start" in stored:
+        return observations_in(stored, model.network)
+    if data is None and not model.settings.data:
+        raise ProppaError("A forecast needs time series to continue. Pass data=, or use pj.predict.")
+    series = observations_of(model, data)[0]
+    if series.snapshots:
+        raise ProppaError("Snapshots are separate cells, with no path to continue. Use pj.predict.")
+    return series
+
+
+def _conditioning(
+    network: Network,
+    series: Observations,
+    method: Any,
+    draws: Mapping[str, np.ndarray],
+    options: dict[str, Any],
+) -> JointLikelihood:
+    try:
+        chosen = options if method else {"max_states": _MODEST_SPACE, **options}
+        likelihood = likelihood_for(network, (series,), method or "exact", chosen)
+        return (
+            likelihood.grown(draws) if likelihood.is_truncated or draws.keys() - network.priors else None
+        ) or likelihood
+    except SpaceTooLarge:
+        if method:
+            raise
+    notify("The state space is large, so hidden states come from the linear noise approximation.")
+    return likelihood_for(network, (series,), "lna", options)

@@ -1,0 +1,120 @@
+"""A fit on a differentiable likelihood: find the modes, size any truncation, sample, and check."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from proppa_jax.errors import ProppaError, RunError
+from proppa_jax.inference import nuts
+from proppa_jax.inference.density import Density
+from proppa_jax.inference.modes import Mode, descend, distinct_modes, find_modes
+from proppa_jax.inference.posterior import per_draw, summarise
+from proppa_jax.inference.progress import Bar
+from proppa_jax.inference.space import ParameterSpace
+from proppa_jax.likelihood.joint import JointLikelihood
+from proppa_jax.network.network import Network
+from proppa_jax.simulation.failures import failure_text
+
+MOST_DIVERGENCES = 0.01
+# A truncation is first sized for this many standard deviations around each mode.
+_REACH = 4
+_DOUBTFUL_R_HAT = 1.05
+_FEWEST_DRAWS_TO_JUDGE = 50
+
+
+@lru_cache(maxsize=8)
+def density_for(network: Network, likelihood: JointLikelihood) -> Density:
+    for name, prior in network.priors.items():
+        if prior.is_discrete:
+            raise ProppaError(
+                f"Gradients need continuous parameters, and the prior of {name} is discrete. "
+                "Write an uncertain count in the initial state itself, as in X[Poisson(50)], or use 'abc'."
+            )
+    return Density(ParameterSpace(network.priors), likelihood)
+
+
+def located(
+    network: Network, likelihood: JointLikelihood, rng: np.random.Generator, bar: Bar
+) -> tuple[Density, list[Mode]]:
+    """The modes, and a density whose truncation serves their surroundings."""
+    density = density_for(network, likelihood)
+    modes = find_modes(density, rng, bar)
+    if not modes:
+        raise _no_density(density, rng)
+    while likelihood.is_truncated and (
+        larger := density.likelihood.grown(density.params(_surroundings(density, modes)))
+    ):
+        bar.stage("Growing the state space")
+        density = density_for(network, larger)
+        ends = [descend(density, mode.position)[::-1] for mode in modes]
+        modes = distinct_modes(density, ends, density.prior_positions(rng, 256).std(axis=0))
+    return density, modes
+
+
+def sample(
+    network: Network, likelihood: JointLikelihood, tuning: nuts.Tuning, adaptive: bool, seed: int, bar: Bar
+) -> tuple[Density, list[Mode], nuts.Tuning, nuts.Draw]:
+    """If `adaptive`, a run that diverges or does not mix is repeated once, with more care."""
+    rng = np.random.default_rng(seed)
+    density, modes = located(network, likelihood, rng, bar)
+    while True:
+        draws = nuts.sample(density, modes, tuning, rng, bar)
+        # With a finite density, a failure can only be a truncation that is too small.
+        unserved = draws.position[draws.at.failure > 0]
+        if len(unserved) and (larger := density.likelihood.grown(density.params(unserved))):
+            density = density_for(network, larger)
+        elif adaptive and _is_doubtful(draws):
+            careful = replace(tuning, n_warmup=2 * tuning.n_warmup, target_accept=0.97, thinning=3)
+            tuning, adaptive = careful, False
+        else:
+            return density, modes, tuning, draws
+
+
+def cut_off(likelihood: JointLikelihood, draws: nuts.Draw) -> Counter[str]:
+    """The trajectories that ended at a point where the likelihood failed, by reason."""
+    codes = draws.statistics["failure"][draws.statistics["diverging"]]
+    return Counter(likelihood.failures[code - 1] for code in codes[codes > 0])
+
+
+def unexplained_divergences(draws: nuts.Draw) -> np.ndarray:
+    return draws.statistics["diverging"] & (draws.statistics["failure"] == 0)
+
+
+def _is_doubtful(draws: nuts.Draw) -> bool:
+    n_chains, n_draws, size = draws.position.shape
+    if n_draws < _FEWEST_DRAWS_TO_JUDGE:
+        return False
+    table = summarise(per_draw({str(axis): draws.position[..., axis] for axis in range(size)}))
+    unmixed = n_chains > 1 and not (table["r_hat"] < _DOUBTFUL_R_HAT).all()
+    slow = table["ess"].min() < 0.1 * n_chains * n_draws
+    return bool(unmixed or slow or unexplained_divergences(draws).mean() > MOST_DIVERGENCES / 2)
+
+
+def _surroundings(density: Density, modes: Sequence[Mode]) -> list[np.ndarray]:
+    """Each mode, and the ends of its axes, drawn in where the posterior falls faster than a Gaussian."""
+    points = []
+    for mode in modes:
+        points.append(mode.position)
+        for step in _REACH * np.vstack([mode.spread.T, -mode.spread.T]):
+            while not density(mode.position + step).energy < mode.energy + _REACH**2:
+                step = 0.7 * step
+            points.append(mode.position + step)
+    return points
+
+
+def _no_density(density: Density, rng: np.random.Generator) -> ProppaError:
+    positions, likelihood = density.prior_positions(rng, 32), density.likelihood
+    middle = {name: values[0] for name, values in density.params([np.median(positions, axis=0)]).items()}
+    if impossible := likelihood.explain(middle):
+        return ProppaError(impossible)
+    codes = (int(density(position).failure) for position in positions)
+    reasons = Counter(
+        likelihood.failures[code - 1] if code else "had no finite value or gradient" for code in codes
+    )
+    return RunError(
+        f"No parameters were found under which the data are possible. Of {len(positions)} evaluations from "
+        f"the prior, {failure_text(reasons)}."
+    )
