@@ -84,7 +84,7 @@ def _checked(
     }
     if missing := [name for name in network.priors if name not in values]:
         raise ProppaError(
-            f"The master equation needs one value for each uncertain parameter. Give params for {', '.join(missing)}."
+            f"The master equation needs every uncertain parameter. Give params for {', '.join(missing)}."
         )
     return (
         values,

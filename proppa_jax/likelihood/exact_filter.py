@@ -1,8 +1,8 @@
 """The forward filter on a plan's windows.
 
-Mass that jumps out of a truncation is lost, so the filter's likelihood is a lower bound. A second copy, with no
-derivatives, holds that mass at the edge instead. The gap between the two estimates the truncation's error, and
-because both are weighted by the data, it is a relative one however unlikely those are.
+Mass that jumps out of a truncation is lost, so the filter's likelihood is a lower bound. A second copy, with
+no derivatives, holds that mass at the edge instead. The gap between the two estimates the truncation's error,
+and because both are weighted by the data, it is a relative one however unlikely those are.
 """
 
 from collections.abc import Callable, Mapping
@@ -81,7 +81,7 @@ def has_digits(log_joint: jax.Array, densities: jax.Array) -> jax.Array:
 
 
 class Filter:
-    """One series under one set of parameters. Only the truncations of the `watched` entries count as error."""
+    """One series under one set of parameters. Only the edges of the `watched` entries count as error."""
 
     def __init__(
         self,
@@ -176,7 +176,7 @@ class Filter:
         return Belief(lower, upper, belief.dropped, failure)
 
     def flow(self, window: Windows, duration: jax.Array) -> tuple[Generator, jax.Array, jax.Array]:
-        """The generator over a duration, its rates, and the failure that each state means if it holds mass."""
+        """The generator over a duration, its rates, and each state's failure, should it hold mass."""
         is_real = jnp.arange(len(window.states)) < window.n_states
         rates, faults = self._rates(window.states, window.cuts, is_real)
         return generator(rates * duration, window.sources), rates * duration, faults

@@ -57,9 +57,12 @@ def draw_states(
         )
         return later, (window.states[drawn], ended)
 
-    _, (filtered, earlier) = lax.scan(forward, walk.start(), steps)
-    inputs = (jax.random.split(key, len(filtered)), steps, filtered, earlier)
-    _, (states, ended) = lax.scan(backward, jnp.zeros(links.shape[1]), inputs, reverse=True)
+    laws: tuple[jax.Array, jax.Array] = lax.scan(forward, walk.start(), steps)[1]
+    inputs = (jax.random.split(key, len(steps.time)), steps, *laws)
+    draws: tuple[jax.Array, jax.Array] = lax.scan(backward, jnp.zeros(links.shape[1]), inputs, reverse=True)[
+        1
+    ]
+    states, ended = draws
     # Each row restarts the tallies, except a series' last, whose link leaves the states as they are.
     restarted = states * is_tally * (steps.link != STAY)[:, None]
     return jnp.where(ended.all(), states + jnp.cumsum(restarted, axis=0) - restarted, jnp.nan)

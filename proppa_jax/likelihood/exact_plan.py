@@ -1,7 +1,7 @@
 """The state spaces of a filter, chosen on the host and packed into tables of one shape.
 
-Each row has a window: the states that the process can pass through on its way there from the row before. A link
-carries the mass that is left after a row into the next window. Equal windows and links are stored once.
+Each row has a window: the states that the process can pass through on its way there from the row before. A
+link carries the mass that is left after a row into the next window. Equal windows and links are stored once.
 """
 
 import itertools
@@ -79,7 +79,7 @@ class _Origin(NamedTuple):
 
 
 class Planner:
-    """Lays out one plan. `rows` are the cells that it may rely on, and `growth` scales each entry's margins."""
+    """Lays out one plan. It may rely on the cells in `rows`, and `growth` scales each entry's margins."""
 
     def __init__(
         self,
@@ -97,9 +97,12 @@ class Planner:
         self._origins: dict[bytes, tuple[int, _Origin]] = {}
         self._explored: dict[bytes, Space] = {}
         self._widest, self._cut_entries = 1, 0
+        # Of the series in hand: its constants as a key, and the numbers that decide which reactions are on.
+        self._setting = b""
+        self._probes: Points = {}
 
     def plan(self, served: list[Points], typical: Points) -> Plan:
-        """Starts are those of the `served` points. A reaction is on if it is at those or the `typical` ones."""
+        """Starts come from the `served` points. A reaction is on if it is there or at a `typical` one."""
         network, data = self._lattice.network, self._data
         origins, first_links, schedules = [], [], []
         for series, n_rows in enumerate(data.n_rows):
@@ -223,9 +226,8 @@ class Planner:
         return index
 
     def _packed(self, origin: np.ndarray, first_links: list[np.ndarray], schedules: list[list[Step]]) -> Plan:
-        windows, origins = (
-            [value for _, value in table.values()] for table in (self._windows, self._origins)
-        )
+        windows = [window for _, window in self._windows.values()]
+        origins = [each for _, each in self._origins.values()]
         n_steps, counts = np.array(list(map(len, schedules))), np.array(list(map(len, windows)))
         n, n_origin = self._widest, max(1, *(len(each.space) for each in origins))
         sizes = _sizes(counts[[step.window for steps in schedules for step in steps]].clip(min=1))

@@ -33,7 +33,7 @@ def check_exact_columns(network: Network, columns: Sequence[str], exact: Mapping
         for name in sorted(network.sources(*names_in(column)) & network.priors.keys()):
             if not network.priors[name].is_discrete:
                 raise ProppaError(
-                    f"The column '{columns[place]}' has no noise but reads the continuous parameter '{name}', so "
+                    f"The column '{columns[place]}' has no noise but reads the parameter '{name}', so "
                     "the data are impossible at almost every value of it. Give the column a measure."
                 )
 
@@ -59,7 +59,7 @@ class RowReader:
         self.certain = {place: column for place, column in exact.items() if names_in(column) <= entries}
         self._forms = {p: form for p, column in self.certain.items() if (form := self._linear(column))}
         self._means = {
-            place: (lattice.entries.index(*read), mean)
+            place: (lattice.entries.index(min(read)), mean)
             for place, mean in column_means(lattice.network, columns).items()
             if len(read := names_in(mean) & entries) == 1
             and not lattice.network.sources(*names_in(mean)) & {*lattice.network.priors, TIME}
@@ -122,7 +122,7 @@ class RowReader:
 
 
 def _never_lowered(changes: np.ndarray) -> np.ndarray:
-    """Weights w with changes @ w >= 0, which span all such: the double description method, a row at a time."""
+    """Weights w with changes @ w >= 0, which span all such, by the double description method."""
     n_columns = changes.shape[1]
     sums = np.vstack([np.eye(n_columns), -np.eye(n_columns)])
 

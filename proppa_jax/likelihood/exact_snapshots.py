@@ -77,6 +77,7 @@ class Histograms:
             lower = scores(belief.lower, densities)
             return belief, (lower, lower if belief.upper is None else scores(belief.upper, fixed))
 
+        by_bin: tuple[jax.Array, jax.Array]
         belief, by_bin = lax.scan(visit, walk.start(), jnp.arange(self._rows.shape[1]))
         steps, bins = jnp.asarray(self._places)[:, walk.series]
         lower, upper = (

@@ -42,7 +42,7 @@ class Problem:
 
 
 class CompiledSpace:
-    """`growth` scales each entry's margins. With None, a space that ends by itself soon enough is kept whole."""
+    """`growth` scales each entry's margins. With None, a small finite space is kept whole."""
 
     def __init__(
         self, problem: Problem, served: list[Points], growth: np.ndarray | None, max_states: int
@@ -160,7 +160,7 @@ def _factors(space: CompiledSpace, points: Points, pending: np.ndarray, errors: 
 def _trials(
     space: CompiledSpace, points: Points, indices: np.ndarray, watched: Any
 ) -> tuple[np.ndarray, np.ndarray]:
-    """At each point: the worst error of a series that fails in no other way, and whether any left the space."""
+    """At each point: the worst error of a series with no other failure, and whether any left the space."""
     values = space.problem.data.values
     # Blank cells ask for the states that any data are likely to need.
     blank = [] if space.problem.fixed_values or np.isnan(values).all() else [np.full_like(values, np.nan)]

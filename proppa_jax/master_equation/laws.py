@@ -1,5 +1,6 @@
 """Transient and stationary laws on truncations that grow until they are accurate. These run on the host."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from proppa_jax.master_equation.lattice import Lattice, lattice_of, on_host
 from proppa_jax.master_equation.starts import start_log_probabilities, start_range, start_states
 from proppa_jax.master_equation.states import (
     FEW_STATES,
+    MAX_STATES,
     OFF,
     Box,
     Space,
@@ -21,18 +23,23 @@ from proppa_jax.master_equation.states import (
     refuse_size,
 )
 from proppa_jax.master_equation.stationary import banded, settle
-from proppa_jax.master_equation.uniformisation import MAX_WORK, generator, propagate
+from proppa_jax.master_equation.uniformisation import generator, propagate
+from proppa_jax.network.expressions import Expr
 from proppa_jax.network.network import Network
 from proppa_jax.simulation.uncertainty import check_fixed_starts
 
 _GROWTH = 1.7
 # Long intervals go in legs of about this many steps, so that a truncation that leaks is given up early.
 _LEG_STEPS = 2000
-_MAX_TOTAL_WORK = 10 * MAX_WORK
+# Work is limited to this many steps over the largest space allowed.
+_STEPS_AT_MOST_STATES = 20_000
+# NumPyro's probabilities can miss a total of one by 1e-7.
+_ROUNDING = 1e-6
 _MAX_STORED = 10**8
 # A stationary law can have a second mode behind a deep valley, and looking this far for one costs little.
 _LEAST_STATIONARY_STATES = 2000
 
+_start_law = jax.jit(start_log_probabilities, static_argnums=0)
 _settle = jax.jit(settle, static_argnames=("width", "always_certain"))
 
 
@@ -70,7 +77,8 @@ class _Search:
         self._points = {name: np.array([value]) for name, value in self._numbers.items()}
         self._given = np.full(len(network.species), np.nan)
         self._bits = entry_bits(len(network.species))
-        self._growth = np.ones(len(network.species))
+        self._anchor = start_range(self._lattice, self._points, self._given)
+        self._growth, self._may_end = np.ones(len(network.species)), True
 
     def transient(self, times: np.ndarray) -> Law:
         while True:
@@ -88,73 +96,62 @@ class _Search:
             self._growth *= np.where(by_entry >= by_entry.max() / 1000, _GROWTH, 1)
 
     def stationary(self) -> Law:
-        accepted = None
         while True:
-            try:
-                space, start, start_lost = self._truncation()
-                ordered, chain, width = banded(space)
-            except SpaceTooLarge:
-                if accepted is None:
-                    raise
-                return accepted
-            if space.cut_entries and len(space) < min(_LEAST_STATIONARY_STATES, self._max_states) // 4:
+            space, start, start_lost = self._truncation()
+            if space.cut_entries and len(space) < min(_LEAST_STATIONARY_STATES, self._max_states // 4):
                 self._growth *= _GROWTH
                 continue
+            ordered, chain, width = banded(space)
             rates, start = self._rates(ordered), np.log(start[space.locate(ordered.states)])
-            cut = self._bits & space.cut_entries
-            settled = [
-                _settle(start, rates, chain, width, bit, bool(chain.is_certain)) for bit in cut[cut > 0]
-            ]
-            law, _, is_solved = (settled or [_settle(start, rates, chain, width, 0, bool(chain.is_certain))])[
-                0
-            ]
-            if not is_solved:
-                raise RunError(
-                    "The stationary law cannot be found: some states are left too rarely for float64."
-                )
-            doubts = np.zeros(len(cut))
-            doubts[cut > 0] = [np.exp(each.log_doubt) for each in settled]
+            is_certain = bool(chain.is_certain)
+            settled = [_settle(start, rates, chain, width, bit, is_certain) for bit in self._bits]
+            if not settled[0].is_solved:
+                raise RunError("The stationary law is out of reach: some states are left too rarely.")
+            doubts = np.exp([each.log_doubt for each in settled])
             if doubts.sum() + start_lost <= self._tolerance:
-                law = np.exp(law)[ordered.locate(space.states)]
-                accepted = Law(space.states, law, np.array(doubts.sum() + start_lost))
-                if not space.cut_entries or len(space) >= _LEAST_STATIONARY_STATES:
-                    return accepted
-                self._growth *= _GROWTH
-            else:
-                accepted = None
-                self._growth *= np.where(doubts >= doubts.max() / 1000, 2 * _GROWTH, 1)
+                law = np.exp(settled[0].log_probabilities)[ordered.locate(space.states)]
+                return Law(space.states, law, np.array(doubts.sum() + start_lost))
+            self._growth *= np.where(doubts >= doubts.max() / 1000, 2 * _GROWTH, 1)
 
     def _box(self, growth: float = 1) -> Box:
-        return start_range(self._lattice, self._points, self._given).widened(
-            self._lattice, growth * self._growth
-        )
+        return self._anchor.widened(self._lattice, growth * self._growth)
 
     def _truncation(self) -> tuple[Space, np.ndarray, float]:
         """The states, their initial probabilities, and what the initial law loses."""
+        lattice, points, (starts, law, lost) = self._lattice, self._points, self._start()
+        space = None
+        if self._may_end:
+            with contextlib.suppress(SpaceTooLarge):
+                space = explore(lattice, points, starts, self._box(np.inf), min(FEW_STATES, self._max_states))
+        if space is None:
+            space, self._may_end = explore(lattice, points, starts, self._box(), self._max_states), False
+        start = np.zeros(len(space))
+        start[space.locate(starts)] = law
+        return space, start, lost
+
+    def _start(self) -> tuple[np.ndarray, np.ndarray, float]:
+        lattice, given = self._lattice, self._given
         while True:
-            starts, edges = start_states(
-                self._lattice, self._points, self._given, self._box(), self._max_states
-            )
-            law = np.exp(start_log_probabilities(self._lattice, self._numbers, self._given, starts * 1.0)[0])
+            starts, edges = start_states(lattice, self._points, given, self._box(), self._max_states)
+            if not len(starts):
+                raise ProppaError("An initial count is negative or undefined. Check its expression.")
+            if all(isinstance(initial, Expr) for initial in lattice.network.initial.values()):
+                return starts, np.ones(1), 0.0
+            padded = np.resize(starts * 1.0, (_padded(len(starts)), starts.shape[1]))
+            law = np.exp(_start_law(lattice, self._numbers, given, padded)[0])[: len(starts)]
             lost = max(1 - law.sum(), 0.0)
-            is_cut = self._bits & np.bitwise_or.reduce(edges[law > 1e-30]) > 0
             if lost <= self._tolerance / 2:
-                break
-            if not is_cut.any():
+                return starts, law, lost
+            is_cut = self._bits & np.bitwise_or.reduce(edges[law > self._tolerance * 1e-8]) > 0
+            if is_cut.any():
+                self._growth *= np.where(is_cut, _GROWTH, 1)
+            elif lost < _ROUNDING:
+                return starts, law / law.sum(), 0.0
+            else:
                 raise ProppaError(
                     f"The initial counts are negative or undefined with probability {lost:.3g}. Check the "
                     "arguments of their distributions, and use ones that stay at zero or above."
                 )
-            self._growth *= np.where(is_cut, _GROWTH, 1)
-        try:
-            space = explore(
-                self._lattice, self._points, starts, self._box(np.inf), min(FEW_STATES, self._max_states)
-            )
-        except SpaceTooLarge:
-            space = explore(self._lattice, self._points, starts, self._box(), self._max_states)
-        start = np.zeros(len(space))
-        start[space.locate(starts)] = law
-        return space, start, lost
 
     def _rates(self, space: Space) -> np.ndarray:
         rates = self._lattice.propensities_at(self._points, space.states)[0]
@@ -163,17 +160,15 @@ class _Search:
                 f"{name} = {n}" for name, n in zip(self._lattice.entries, space.states[state], strict=True)
             )
             raise ProppaError(
-                f"The propensity of '{self._lattice.network.reactions[reaction].name}' is {rates[reaction, state]:g} "
-                f"at {counts}, which the process can reach. A propensity is finite, and zero or more."
+                f"The propensity of '{self._lattice.network.reactions[reaction].name}' is "
+                f"{rates[reaction, state]:g} at {counts}, which the process can reach. It must be 0 or more."
             )
         return rates
 
     def _evolved(self, space: Space, start: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """The law at each time. If too much reaches the states after those of `start`, the last row shows it."""
+        """The law at each time. It stops early if too much reaches the states after those of `start`."""
         n = len(start)
-        # Few different lengths mean few compilations.
-        grain = max(256, 2 ** (len(space).bit_length() - 2))
-        size = -(-len(space) // grain) * grain
+        size = _padded(len(space))
         rates, sources, law = (
             np.zeros((len(space.cuts), size)),
             np.full((len(space.cuts), size), -1),
@@ -182,7 +177,7 @@ class _Search:
         rates[:, :n] = self._rates(Space(space.states[:n], space.cuts[:, :n], space.changes))
         sources[:, : len(space)], law[:n] = space.sources, start
         rates, sources, fastest = jax.device_put(rates), jax.device_put(sources), rates.sum(axis=0).max()
-        if fastest * times[-1] * size > _MAX_TOTAL_WORK:
+        if fastest * times[-1] * size > _STEPS_AT_MOST_STATES * max(self._max_states, MAX_STATES):
             refuse_size(f"about {fastest * times[-1]:.2g} steps over {n:,} states")
         laws = []
         for duration in np.diff(times, prepend=0):
@@ -194,6 +189,12 @@ class _Search:
                     return law[None, : len(space)]
             laws.append(law[: len(space)])
         return np.array(laws)
+
+
+def _padded(n: int) -> int:
+    """Few different lengths mean few compilations."""
+    grain = max(1024, 2 ** (n.bit_length() - 2))
+    return -(-n // grain) * grain
 
 
 @jax.jit

@@ -5,18 +5,12 @@ import jax.numpy as jnp
 from jax import lax
 
 
-@jax.custom_jvp
 def log(x: jax.Array) -> jax.Array:
-    return jnp.log(x)
-
-
-@log.defjvp
-def _log_slope(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    (x,), (dx,) = primals, tangents
+    """Not a `custom_jvp`, whose rule JAX drops from a loop under `hessian`."""
     positive = jnp.where(x > 0, x, 1.0)
-    # Dividing by x itself would put 1 / x**2, which overflows, into the second derivative.
+    # The second derivative of a plain log holds 1 / x**2, which overflows.
     size = lax.stop_gradient(positive)
-    return log(x), jnp.where(x > 0, dx / size, 0.0) / (positive / size)
+    return jnp.where(x > 0, jnp.log(size) + jnp.log(positive / size), -jnp.inf)
 
 
 def finite(x: jax.Array) -> jax.Array:

@@ -29,9 +29,9 @@ def check_whole_starts(network: Network) -> None:
         for name, prior in network.priors.items():
             if name in read and not prior.is_discrete:
                 raise ProppaError(
-                    f"The initial count of {species} rounds the continuous parameter '{name}', which the exact "
-                    f"likelihood cannot follow. Draw the count instead, as in {species}[Poisson({name})], "
-                    "or use method='lna' or method='abc'."
+                    f"The initial count of {species} rounds the continuous parameter '{name}', which the "
+                    "exact likelihood cannot follow. Draw the count instead, as in "
+                    f"{species}[Poisson({name})], or use method='lna' or method='abc'."
                 )
 
 
@@ -53,7 +53,7 @@ def start_range(lattice: Lattice, points: Mapping[str, np.ndarray], given: np.nd
 def start_states(
     lattice: Lattice, points: Mapping[str, np.ndarray], given: np.ndarray, box: Box, max_states: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The initial states inside `box`, and for each the bits of the entries whose law goes on beyond it."""
+    """The initial states inside `box`, each with the bits of the entries whose law goes on beyond it."""
     network, bits = lattice.network, entry_bits(len(lattice.entries))
     laws = [_law(network, species, points) for species in network.species]
     columns = [
@@ -79,7 +79,7 @@ def start_states(
 
 
 def start_log_probabilities(
-    lattice: Lattice, numbers: Mapping[str, Any], given: jax.Array, states: jax.Array
+    lattice: Lattice, numbers: Mapping[str, Any], given: Any, states: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The log probability of each state, and whether it has the counts that are certain."""
     total, matches = jnp.zeros(len(states)), jnp.ones(len(states), bool)

@@ -52,7 +52,7 @@ class Box(NamedTuple):
         return Box(np.fmin(self.low, other.low), np.fmax(self.high, other.high))
 
     def widened(self, lattice: Lattice, growth: np.ndarray) -> "Box":
-        """With a margin of a few jumps and Poisson deviations, times each entry's `growth`, which may be inf."""
+        """By a few jumps and Poisson deviations, times each entry's `growth`, which may be inf."""
         margin = growth * (12 + 2 * np.abs(lattice.changes).max(axis=0) + 3 * np.sqrt(np.abs(self.high)))
         return Box(np.maximum(np.floor(self.low - margin), 0), np.ceil(self.high + margin))
 

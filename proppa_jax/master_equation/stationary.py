@@ -107,8 +107,8 @@ def _occupancy(
 ) -> tuple[jax.Array, jax.Array]:
     """The log of the time spent in each state by mass that enters at `sources` and leaves by `leaks`.
 
-    State k has slot k % m in a window of the m = width + 1 states that are next to go. One more slot stands for
-    the outside: its row holds the sources and its column the leaks.
+    State k has slot k % m in a window of the m = width + 1 states that are next to go. One more slot stands
+    for the outside: its row holds the sources and its column the leaks.
     """
     n, m = len(leaks), width + 1
     origins = jnp.broadcast_to(jnp.arange(n), targets.shape)

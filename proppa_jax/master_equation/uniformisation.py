@@ -1,8 +1,8 @@
 """A distribution carried through time by uniformisation (Jensen 1953), with no matrix.
 
-With a rate L above every exit rate, exp(Q t) = exp(-L t) exp((Q + L) t), and the second factor's Taylor series
-has no negative term. So each state's probability, however small, keeps its relative accuracy. Once a term is
-below a share of the sum in every state, so are all later terms, and that ends the series.
+With a rate L above every exit rate, exp(Q t) = exp(-L t) exp((Q + L) t), and the second factor's Taylor
+series has no negative term. So each state's probability, however small, keeps its relative accuracy. Once a
+term is below a share of the sum in every state, so are all later terms, and that ends the series.
 """
 
 from collections.abc import Callable, Sequence
@@ -82,7 +82,7 @@ def propagate(
         term, total = term / peak, total / peak
         return n_steps + _BLOCK, term, total, scale + jnp.log(peak), (term <= _SHARE * total + floor).all()
 
-    first = (0.0, start, jnp.zeros_like(start), -rate, False)
+    first = (0.0, start, jnp.zeros_like(start), -rate, jnp.array(False))
     _, _, total, scale, ended = lax.while_loop(
         lambda s: ~s[-1] & (jnp.maximum(s[0], rate) < limit), block, first
     )
@@ -139,7 +139,7 @@ def _propagate_logs(start: jax.Array, flow: Generator, wanted: jax.Array) -> tup
     def going(state: tuple) -> jax.Array:
         return wanted & ~state[-1] & (jnp.maximum(state[0], rate) < limit)
 
-    _, _, total, ended = lax.while_loop(going, step, (0.0, start, start, False))
+    _, _, total, ended = lax.while_loop(going, step, (0.0, start, start, jnp.array(False)))
     return total - rate, ended
 
 
