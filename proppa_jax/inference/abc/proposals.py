@@ -40,9 +40,7 @@ class Mixture(NamedTuple):
         moved = space.moved(fresh, position)
         plausible = space.log_prior(moved) + space.log_jacobian(position) > self.least_log_prior - _NEGLIGIBLE
         from_prior = kind < _PRIOR_SHARE
-        return jnp.where(from_prior, fresh, moved), from_prior | (
-            plausible & _is_inside(space, moved, position)
-        )
+        return jnp.where(from_prior, fresh, moved), from_prior | (plausible & _is_inside(space, moved))
 
     def log_weight(self, space: Space, point: jax.Array) -> jax.Array:
         """The prior's density over this proposal's."""
@@ -53,8 +51,7 @@ class Mixture(NamedTuple):
         log_scale = math.lgamma(2 + size / 2) - size * math.log(2 * _BANDWIDTH * math.sqrt(math.pi))
         log_kernels = jnp.log((1 - _PRIOR_SHARE) * kernels) + log_scale - jnp.log(jnp.diag(self.spread)).sum()
         excess = log_kernels - space.log_prior(point) - space.log_jacobian(position)
-        # Only the prior proposes a point on the very edge of its support, where this is undefined.
-        return -jnp.logaddexp(math.log(_PRIOR_SHARE), jnp.where(jnp.isnan(excess), -jnp.inf, excess))
+        return -jnp.logaddexp(math.log(_PRIOR_SHARE), jnp.where(_is_inside(space, point), excess, -jnp.inf))
 
 
 class Walk(NamedTuple):
@@ -74,7 +71,7 @@ class Walk(NamedTuple):
             position = space.position(old) + _times(self.spread, noise)
             new = space.moved(fresh, position)
             volumes = space.log_jacobian(position) - space.log_jacobian(space.position(old))
-            volumes = jnp.where(_is_inside(space, new, position), volumes, -jnp.inf)
+            volumes = jnp.where(_is_inside(space, new) & _is_inside(space, old), volumes, -jnp.inf)
         accepted = log_of_normal(uniform) < space.log_prior(new) - space.log_prior(old) + volumes
         return jnp.where(kind < _PRIOR_SHARE, fresh, new), (kind < _PRIOR_SHARE) | accepted
 
@@ -91,9 +88,11 @@ def spread_of(positions: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return scales[:, None] * np.linalg.cholesky((1 - shrinkage) * correlation + shrinkage * np.eye(size))
 
 
-def _is_inside(space: Space, point: jax.Array, position: jax.Array) -> jax.Array:
-    """Far positions all round to the edge of the support, which would pile up there."""
-    return (jnp.abs(space.position(point) - position) < 0.5 + 1e-9 * jnp.abs(position)).all()
+def _is_inside(space: Space, point: jax.Array) -> jax.Array:
+    """All far positions round to the edge of the support, so only the prior may propose it."""
+    position = space.position(point)
+    further = position + jnp.sign(position)
+    return (jnp.abs(space.position(space.moved(point, further)) - further) < 0.5).all()
 
 
 def _randomness(seed: jax.Array, n_uniforms: int, n_normals: int) -> tuple[list[jax.Array], jax.Array]:
