@@ -167,8 +167,9 @@ def _report(network: Network, times: np.ndarray, path: Moments, accuracy: Accura
     largest = np.abs(np.nan_to_num(path.mean)).max()
     for row, place in np.argwhere(path.mean < -1e-6 * min(largest, 1) - 1e-12 * largest)[:1]:
         notify(
-            f"The mean of {network.species[place]} is {path.mean[row, place]:.3g} at time {times[row]:g}. Either a "
-            "law stays positive without its reactant, which these equations do not stop, or the approximation fails."
+            f"The mean of {network.species[place]} is {path.mean[row, place]:.3g} at time {times[row]:g}. "
+            "Either a law stays positive without its reactant, which nothing stops in these equations, "
+            "or the approximation does not hold here."
         )
     return reason
 

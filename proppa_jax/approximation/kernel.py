@@ -20,9 +20,9 @@ from jax.interpreters import ad, batching, mlir
 
 # Smaller constants stay in the code, where the compiler can fold them.
 _LARGEST_INLINE = 256
-# XLA may hand a larger sum or product to a library, and by then dispatch costs little.
-_LARGEST_CONTRACTION = 4000
-_LIBRARY_CALLS = ("scatter", "sort", "cum", "lu", "eig", "chol", "triangular", "custom_linear", "ffi")
+# XLA hands a reduction of 4096 entries to a library.
+_LARGEST_REDUCTION = 4000
+_LIBRARY_CALLS = ("dot", "scatter", "sort", "cum", "lu", "eig", "chol", "triangular", "custom_linear", "ffi")
 
 _kernel = Primitive("one_kernel")
 _kernel.multiple_results = True
@@ -64,8 +64,8 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
 
 def _may_need_library(equation: Any) -> bool:
     name = equation.primitive.name
-    if name.startswith(("reduce", "dot")):
-        return max(operand.aval.size for operand in equation.invars) > _LARGEST_CONTRACTION
+    if name.startswith("reduce"):
+        return max(operand.aval.size for operand in equation.invars) > _LARGEST_REDUCTION
     return name.startswith(_LIBRARY_CALLS)
 
 
@@ -107,23 +107,24 @@ def _on_cpu(*inputs: Any, body: Any, results: Any, fits: bool, **_: Any) -> list
         return body(*inputs)
 
     @jax.jit
-    def call(vector: jax.Array) -> jax.Array:
-        return _packed(vector[0], body(*_unpacked(vector, inputs)))
+    def whole_solve(vector: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return vector[-1], _packed(body(*_unpacked(vector, inputs)))
 
-    # One argument, whose first entry comes back in the one result, cannot go unused.
-    vector = call(jax.lax.optimization_barrier(_packed(0.0, inputs)))
-    return _unpacked(set_xla_metadata(vector, xla_cpu_small_call=True, inlineable=False), results)
+    # The one argument cannot go unused, since its last entry comes back and is read. That entry also makes
+    # the result a pair: XLA would split a lone large array among threads, which a kernel cannot do.
+    outputs = whole_solve(jax.lax.optimization_barrier(_packed([*inputs, 1.0])))
+    one, vector = set_xla_metadata(outputs, xla_cpu_small_call=True, inlineable=False)
+    return _unpacked(one * vector, results)
 
 
-def _packed(first: Any, arrays: Sequence[Any]) -> jax.Array:
-    return jnp.concatenate([jnp.asarray(array, jnp.float64).ravel() for array in (first, *arrays)])
+def _packed(arrays: Sequence[Any]) -> jax.Array:
+    return jnp.concatenate([jnp.asarray(array, jnp.float64).ravel() for array in arrays])
 
 
 def _unpacked(vector: jax.Array, like: Sequence[Any]) -> list[jax.Array]:
-    edges = np.cumsum([1, *(math.prod(x.shape) for x in like)])
-    return [
-        vector[a:b].reshape(x.shape).astype(x.dtype) for x, a, b in zip(like, edges, edges[1:], strict=False)
-    ]
+    edges = np.cumsum([0, *(math.prod(x.shape) for x in like)])
+    pieces = zip(like, edges, edges[1:], strict=False)
+    return [vector[start:stop].reshape(x.shape).astype(x.dtype) for x, start, stop in pieces]
 
 
 def _plainly(*inputs: Any, body: Any, **_: Any) -> list[jax.Array]:

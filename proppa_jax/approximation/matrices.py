@@ -1,6 +1,7 @@
-"""The linear algebra of implicit steps."""
+"""Linear algebra for the solver and the filter."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +29,17 @@ def small_inverse(matrix: jax.Array) -> jax.Array:
 def small_product(left: jax.Array, right: jax.Array) -> jax.Array:
     """A matrix or vector times a vector, which fuses with its neighbours where a `dot` would not."""
     return (left * right).sum(axis=-1)
+
+
+def looped_product(left: Any, right: jax.Array) -> jax.Array:
+    """`left @ right`, by operations that `as_one_kernel` can hold however many tangents ride along."""
+
+    def add(total: jax.Array, pair: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        column, row = pair
+        return total + column.reshape(-1, *[1] * row.ndim) * row, None
+
+    zero = jnp.zeros((len(left), *right.shape[1:]))
+    return jax.lax.scan(add, zero, (left.T, right))[0] if right.size else zero
 
 
 def lyapunov_solver(matrix: jax.Array) -> Callable[[jax.Array], jax.Array]:

@@ -10,13 +10,13 @@ import numpy as np
 from jax.lax import stop_gradient
 
 from proppa_jax.approximation.failures import Failure
-from proppa_jax.approximation.matrices import lyapunov_solver, small_inverse, small_product
+from proppa_jax.approximation.matrices import looped_product, lyapunov_solver, small_inverse
 from proppa_jax.approximation.system import MomentSystem
 
 # An amount is followed to full relative accuracy down to this share of one unit. The unit is a molecule, or
 # the largest amount so far if that is less.
 _SMALLEST_SHARE = 1e-9
-# Up to this many moments, implicit steps use the whole Jacobian.
+# Up to this many entries, implicit steps use the whole Jacobian.
 _MOST_DENSE = 120
 
 
@@ -52,14 +52,14 @@ class MomentProblem:
             negative = self._variances(state) < -(rounding + 1e-6 * jnp.abs(mean))
             fault = jnp.where(negative.any(), Failure.NEGATIVE_VARIANCE, fault)
         if self.guarded:
-            negative = np.isin(np.arange(len(mean)), self.guarded) & (mean < -rounding)
+            negative = (mean < -rounding) & np.isin(np.arange(len(mean)), self.guarded)
             fault = jnp.where(negative.any(), Failure.NEGATIVE_AMOUNT, fault)
         return fault
 
     def linearised(self, time: Any, state: jax.Array, step: jax.Array) -> tuple[Callable, jax.Array]:
-        system, n_moments = self.system, self.system.n_moments
+        system = self.system
         numbers, time = stop_gradient(dict(self.numbers)), 0.0 if self.frozen else time
-        if system.closure != "ode" and not system.with_transition and n_moments <= _MOST_DENSE:
+        if system.closure != "ode" and len(state) <= _MOST_DENSE:
             jacobian = jax.jacfwd(lambda moments: system.slope(numbers, time, moments))(state)
             return self._inverse(jacobian, step), _bound(jacobian)
         # Each block is solved alone. Newton's iteration makes up for the weak links between them.
@@ -79,7 +79,7 @@ class MomentProblem:
         matrix = jnp.eye(len(jacobian)) - step * jacobian
         if self.system.is_small:
             inverse = small_inverse(matrix)
-            return lambda vector: small_product(inverse, vector)
+            return lambda vector: looped_product(inverse, vector)
         factors = jax.scipy.linalg.lu_factor(matrix)
         return lambda vector: jax.scipy.linalg.lu_solve(factors, vector)
 

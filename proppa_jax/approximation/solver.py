@@ -19,6 +19,8 @@ from jax.lax import stop_gradient
 from proppa_jax.approximation.failures import Failure
 from proppa_jax.errors import ProppaError
 
+Slopes = tuple[jax.Array, ...]
+
 _EXPLICIT, _IMPLICIT = diffrax.Tsit5.tableau, diffrax.Kvaerno5.tableau
 _N_STAGES = 7
 _DIAGONAL = float(_IMPLICIT.a_diagonal[-1])  # type: ignore[index]
@@ -85,7 +87,7 @@ class _Loop(NamedTuple):
 
 class _Trial(NamedTuple):
     state: jax.Array
-    slopes: jax.Array
+    slopes: Slopes
     weights: jax.Array  # of an error in each entry
     converged: Any
     fastest: jax.Array
@@ -113,7 +115,7 @@ def advance(
         state, slopes, _ = _stages(_EXPLICIT, stage, loop, step)
         weights, fixed = weights_between(loop.at, state), stop_gradient(slopes)
         # The last two stages share a time, so their difference probes the Jacobian (Hairer and Wanner).
-        apart = step * _combined(np.subtract(*_padded(_EXPLICIT.a_lower)[-2:]), fixed)
+        apart = step * _combined(_EXPLICIT.a_lower[-1] - np.append(_EXPLICIT.a_lower[-2], 0), fixed)
         fastest = _norm(fixed[-1] - fixed[-2], weights) / _norm(apart, weights)
         return _Trial(state, slopes, weights, True, fastest)
 
@@ -187,28 +189,30 @@ def advance(
     return at._replace(time=jnp.where(at.time < span, origin + at.time, stop_gradient(until)))
 
 
-def _stages(tableau: Any, stage: Callable, loop: _Loop, step: jax.Array) -> tuple[jax.Array, jax.Array, Any]:
-    """Both methods end on their last stage. A loop over the stages compiles the equations once."""
-    rows = np.arange(_N_STAGES)[:, None]
+def _stages(tableau: Any, stage: Callable, loop: _Loop, step: jax.Array) -> tuple[jax.Array, Slopes, Any]:
+    """Both methods end on their last stage. A loop over the stages compiles the equations once.
+
+    Each slope joins the end of a queue. Written into a table, it would be recomputed for every row.
+    """
 
     def next_stage(carry: tuple, coefficients: tuple) -> tuple[tuple, None]:
-        (_, slopes, all_converged), (place, lower, predictor, offset) = carry, coefficients
+        (_, slopes, all_converged), (lower, predictor, offset) = carry, coefficients
         base = loop.at.state + step * _combined(lower, slopes)
         state, slope, converged = stage(base, loop.at.time + offset * step, _combined(predictor, slopes))
-        return (state, jnp.where(rows == place, slope, slopes), all_converged & converged), None
+        return (state, (*slopes[1:], slope), all_converged & converged), None
 
-    lower = _padded(tableau.a_lower)
-    table = (rows[1:, 0], lower, _padded(tableau.a_predictor or tableau.a_lower), tableau.c)
-    first = (loop.at.state, jnp.where(rows == 0, loop.slope, 0.0), jnp.array(True))
-    return jax.lax.scan(next_stage, first, table)[0]
+    table = (_padded(tableau.a_lower), _padded(tableau.a_predictor or tableau.a_lower), tableau.c)
+    first = (loop.at.state, (loop.slope,) * (_N_STAGES - 1), jnp.array(True))
+    state, slopes, converged = jax.lax.scan(next_stage, first, table)[0]
+    return state, (loop.slope, *slopes), converged
 
 
 def _padded(rows: tuple[np.ndarray, ...]) -> np.ndarray:
-    return np.array([np.pad(row, (0, _N_STAGES - len(row))) for row in rows], float)
+    return np.array([np.pad(row, (_N_STAGES - 1 - len(row), 0)) for row in rows], float)
 
 
-def _combined(coefficients: Any, slopes: jax.Array) -> jax.Array:
-    return (coefficients[:, None] * slopes).sum(axis=0)
+def _combined(coefficients: Any, slopes: Slopes) -> Any:
+    return sum(coefficients[stage] * slopes[stage] for stage in range(len(coefficients)))
 
 
 def _norm(error: jax.Array, weights: jax.Array) -> jax.Array:

@@ -37,7 +37,7 @@ def initial_moments(network: Network, numbers: Mapping[str, Any], starts: Any = 
         except NotImplementedError:
             raise ProppaError(
                 f"The initial count of {species} needs a mean and a variance, and its distribution, "
-                f"{type(initial).__name__}, gives none. Use another, or make the count a parameter with that prior."
+                f"{type(initial).__name__}, gives none. Make the count a parameter with that prior."
             ) from None
     mean, variance = (jnp.array(column, float) for column in zip(*moments, strict=True))
     if starts is None:

@@ -64,7 +64,7 @@ def _settled(system: MomentSystem, accuracy: Accuracy, numbers: dict[str, Any], 
     # With no perturbation, a start that lies on an unstable state stays there.
     end = settle(problem, begin(problem, jnp.pad(mean, (0, n))), accuracy)
 
-    def look(progress: Any, share: jax.Array) -> tuple[Any, jax.Array]:
+    def look(progress: Any, share: Any) -> tuple[Any, jax.Array]:
         progress = advance(problem, progress, end.time * (1 + share), accuracy, always_implicit=True)
         return progress, progress.state[:n]
 

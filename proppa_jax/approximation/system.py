@@ -18,11 +18,14 @@ import sympy
 from proppa_jax.approximation.calculus import value_of, vectorised
 from proppa_jax.approximation.closures import close, covariance_symbol
 from proppa_jax.approximation.kernel import as_one_kernel
+from proppa_jax.approximation.matrices import looped_product
 from proppa_jax.network.expressions import TIME, Expr, as_written, names_in, symbol, tally_name
 from proppa_jax.network.network import Network
 
-# Up to these sizes the equations are written out entry by entry, and solved inside one kernel.
-_MOST_SMALL_ENTRIES, _MOST_SMALL_REACTIONS = 36, 32
+# A vector of up to this length is solved inside one kernel.
+_MOST_SMALL = 54
+# Up to this many operations, equations are written out entry by entry, which is faster but compiles slowly.
+_MOST_WRITTEN_OUT = 300
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,9 +72,7 @@ class MomentSystem:
 
     @property
     def is_small(self) -> bool:
-        length = self.n_moments + len(self.names) * self.n_perturbations
-        fits = length <= _MOST_SMALL_ENTRIES and len(self.changes) <= _MOST_SMALL_REACTIONS
-        return fits and not self.with_transition
+        return len(self.symbols) <= _MOST_SMALL
 
     def fused(self, function: Callable[[], Any]) -> Any:
         """The result of a function that solves the system."""
@@ -101,7 +102,7 @@ class MomentSystem:
         return self._symbolic(self._terms[0], self._terms[0])
 
     def slope(self, numbers: Mapping[str, Any], time: Any, state: jax.Array) -> jax.Array:
-        if not self.is_small:
+        if not self._is_written_out:
             terms = self._term_values(numbers, time, state)
             return self._assembled(terms, self._noise(terms), state, jnp)
         values = {**numbers, TIME: time, **{x.name: state[i] for i, x in enumerate(self.symbols)}}
@@ -114,7 +115,10 @@ class MomentSystem:
     def linear_parts(self, numbers: Mapping[str, Any], time: Any, state: jax.Array) -> tuple[Any, Any]:
         """The mean propensities, and the matrix that perturbations follow."""
         terms, (_, rates, slopes, _) = self._term_values(numbers, time, state), self._terms
-        return terms[rates], self.changes.T @ terms[slopes]
+        return terms[rates], self._product(self.changes.T, terms[slopes])
+
+    def _product(self, left: Any, right: jax.Array) -> jax.Array:
+        return looped_product(left, right) if self.is_small else left @ right
 
     def _noise(self, rates: Any) -> Any:
         return jnp.maximum(rates, 0.0) if self.restarted else rates
@@ -123,18 +127,25 @@ class MomentSystem:
         """The equations, for arrays of numbers or of expressions."""
         (_, rates, slopes, skews), gain = self._terms, self.changes.T
         _, covariance, perturbations = self.unpack(state)
+        times = self._product if xp is jnp else np.matmul
         if covariance is not None:
-            with_rates = terms[slopes] @ covariance
+            with_rates = times(terms[slopes], covariance)
             if skews.any():
-                with_rates = with_rates + terms[skews] @ np.array(self._links[1], terms.dtype)
-            flow = gain @ with_rates
-            covariance = flow + flow.T + (gain * noise[rates]) @ self.changes
-        return self.pack(gain @ terms[rates], covariance, gain @ (terms[slopes] @ perturbations), xp)
+                with_rates = with_rates + times(terms[skews], xp.array(np.array(self._links[1], terms.dtype)))
+            flow = times(gain, with_rates)
+            covariance = flow + flow.T + times(gain, noise[rates][:, None] * self.changes)
+        return self.pack(
+            times(gain, terms[rates]), covariance, times(gain, times(terms[slopes], perturbations)), xp
+        )
 
     def _symbolic(self, terms: list[Expr], noise: list[Expr]) -> list[Expr]:
         with as_written():
             entries = self._assembled(np.array(terms, object), np.array(noise, object), self.symbols, np)
         return list(map(sympy.S, entries))
+
+    @cached_property
+    def _is_written_out(self) -> bool:
+        return self.is_small and sympy.count_ops([*self._terms[0], *self._written_out]) <= _MOST_WRITTEN_OUT
 
     @cached_property
     def _written_out(self) -> list[Expr]:

@@ -64,7 +64,7 @@ class GaussianLikelihood:
         return series.scored(data, *parts)
 
     def hidden(self, key: jax.Array, params: Params, times: np.ndarray) -> jax.Array:
-        """Draws are real numbers, and may be negative. Snapshots share no cell, so their path is a new one."""
+        """Draws are real numbers, and may be negative. For snapshots, the path is a new cell's."""
         data = self._data
         system = system_for(self._network, self._system.closure, True, True, with_transition=True)
         grid, rows, asked = merged_stops(data, np.asarray(times, float))
@@ -74,7 +74,9 @@ class GaussianLikelihood:
         ) -> jax.Array:
             is_row = rows >= 0
             cells = jnp.where(is_row[:, None], self._redundancy(one, cells)[0][rows], jnp.nan)
-            end, (_, stops) = self._filter(system, one, grid, cells, is_row, _DRAWN_ROUNDING)
+            end, (_, stops) = system.fused(
+                lambda: self._filter(system, one, grid, cells, is_row, _DRAWN_ROUNDING)
+            )
             path = draw_backwards(key, stops, is_row, len(self._network.species))
             return jnp.where(end.failure == 0, path[asked], jnp.nan)
 
@@ -130,7 +132,7 @@ class GaussianLikelihood:
 def _leaky_species(network: Network) -> tuple[int, ...]:
     """Those that some reaction may take when there are none.
 
-    Only these fail a solve. Any other dips below zero by the approximation's doing, and the next row lifts it.
+    Only these fail a solve. Another dips below zero by approximation alone, and the next row lifts it.
     """
     leaky = set()
     for reaction, changes in zip(network.reactions, network.stoichiometry, strict=True):

@@ -23,7 +23,7 @@ class Stop(NamedTuple):
 
 
 def merged_stops(data: Observations, times: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each series: its rows' times and `times` in order, the row at each or -1, and where `times` went."""
+    """Each series' row times merged with `times`, the row at each or -1, and where `times` went."""
     row_times = data.times[:, :0] if data.snapshots else data.times
     n_rows, joined = row_times.shape[1], np.hstack([row_times, times])
     order = np.argsort(joined, axis=1, kind="stable")

@@ -23,7 +23,7 @@ class Redundancy:
             if names_in(expression) <= {*system.names, *network.numbers}
         }
         self._linear = {p: exact[p] for p, row in weights.items() if all(weight.is_Number for weight in row)}
-        # The directions in which a state can differ from the initial mean. Tallies restart, so all theirs are.
+        # A state can leave the initial mean along a reaction, an uncertain count, or a tally's restart.
         loose = [not isinstance(network.initial.get(name), Expr) for name in system.names]
         span = scipy.linalg.orth(np.vstack([system.changes, np.diag(loose)]).T.astype(float))
         rows = np.array([weights[place] for place in self._linear], float).reshape(-1, len(loose))

@@ -108,9 +108,9 @@ def distance(cells: jax.Array, mean: jax.Array, covariance: jax.Array, base: Any
     log_scaled = _GRID - np.exp(-_GRID)
     log_weights = np.log1p(np.exp(-_GRID)) + (log_scaled - np.exp(log_scaled)) / 2
 
-    def given(noise: jax.Array) -> Update:
+    def given(noise: Any) -> Update:
         log_weight, pull, shrink = jnp.zeros(()), jnp.zeros(size), jnp.zeros((size, size))
-        for place, unit in enumerate(np.eye(size)):
+        for place, unit in enumerate(jnp.eye(size)):
             direction = unit - small_product(shrink, covariance[place])
             total = small_product(direction, covariance[place]) + noise
             error, precision = residual[place] - small_product(pull, covariance[place]), seen[place] / total
@@ -150,7 +150,7 @@ def _positive(cell: Any, mean: Any, variance: Any) -> tuple[jax.Array, jax.Array
 
 def _count_density(count: Any, mean: Any, excess: Any) -> jax.Array:
     """The binomial, Poisson or negative binomial with the variance mean * (1 + excess)."""
-    possible = (count - 1) * excess > -mean
+    possible = jnp.maximum(count - 1, 0) * excess > -mean
     count = jnp.where(possible, count, 0.0)
     # As in the binomial measure, a count above the number of trials leaves no failures to weigh.
     failures = -count * jnp.log1p(excess) - mean * _log1p_ratio(excess)

@@ -14,7 +14,7 @@ from proppa_jax.network.network import Network
 
 
 class RowDensity:
-    """Scores the noisy ones among `columns`. The others are `exact`, and each method has its own way with those."""
+    """Scores the noisy ones among `columns`. Each method has its own way with the `exact` ones."""
 
     def __init__(self, network: Network, columns: Sequence[str]) -> None:
         plain = {
@@ -45,7 +45,7 @@ class RowDensity:
                 )
 
     def __call__(self, values: Mapping[str, Any], cells: jax.Array) -> jax.Array:
-        """The log density of one row's `cells`, skipping NaN. Arrays in `values` broadcast, as over states."""
+        """The log density of one row's `cells`, skipping NaN. Arrays in `values` broadcast."""
         seen, total = ~jnp.isnan(cells), jnp.zeros(())
         cells = jnp.where(seen, cells, 1.0)
         for place, expression in self.blurred.items():

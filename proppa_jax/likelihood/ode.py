@@ -41,8 +41,8 @@ class OdeLikelihood:
         for place, name in enumerate(network.species):
             if not isinstance(network.initial[name], Expr) and np.isnan(data.starts[:, place]).any():
                 raise ProppaError(
-                    f"The method 'ode' follows one path, and cannot average over the uncertain initial count of "
-                    f"{name}. Make it a parameter with a prior, as in {name}[{name}0], or use 'lna'."
+                    f"The method 'ode' follows one path, and cannot average over the uncertain initial "
+                    f"count of {name}. Make it a parameter, as in {name}[{name}0], or use 'lna'."
                 )
 
     def score(self, params: Params, values: jax.Array | None = None) -> Score:
