@@ -217,7 +217,15 @@ class TestPublishedPosteriors:
         cells = pd.read_csv(shared / "data" / "observations" / "smfish_dusp1.csv").query("time == 0")[
             ["RNA_nuc"]
         ]
-        fit = pj.infer(model, pj.read_data(cells, snapshots=True), method="exact", n_samples=400, seed=1)
+        fit = pj.infer(
+            model,
+            pj.read_data(cells, snapshots=True),
+            method="exact",
+            n_samples=400,
+            n_chains=2,
+            n_warmup=150,
+            seed=1,
+        )
         on, off, make = (fit.posterior[name].values for name in ("on", "off", "make"))
         assert fit.attrs["target_met"]
         assert_mean(cells, (make * on / (on + off)).mean())

@@ -16,6 +16,7 @@ _FEWEST_STARTS, _MOST_STARTS = 6, 24
 _MOST_ITERATIONS, _MOST_HALVINGS = 200, 25
 _LONGEST_STEP = 2.0
 _FLAT = 1e-6
+_CLOSE, _EFFORT_RATIO = 10, 30
 # A mode with less than this share of the mass cannot move a posterior summary.
 _NEGLIGIBLE = 1e-3
 
@@ -159,13 +160,19 @@ def _best_starts(
 ) -> list[tuple[np.ndarray, list[float]]]:
     """Starts, each with the horizons to descend through. Those that take the early rows first alternate."""
     bar.stage("Searching the prior")
-    whole, early = np.empty(len(candidates)), np.empty(len(candidates))
+    whole, early = np.full((2, len(candidates)), np.inf)
+    effort = density.likelihood.effort(density.params(candidates))
+    effort = np.zeros(len(candidates)) if effort is None else effort
     later = density.likelihood.times > min(horizons, default=np.inf)
-    for index, position in enumerate(candidates):
-        result = density(position)
+    for done, index in enumerate(np.argsort(effort, kind="stable")):
+        # Rates far above those of every good point so far cost the most, and a descent can still reach them.
+        good = effort[whole < whole.min() + _CLOSE]
+        if done >= len(candidates) // 4 and good.size and effort[index] > _EFFORT_RATIO * good.max():
+            break
+        result = density(candidates[index])
         whole[index] = result.energy
         early[index] = result.energy + result.pointwise[later].sum() if np.isfinite(result.energy) else np.inf
-        bar.update(index / len(candidates), "")
+        bar.update(done / len(candidates), "")
     routes = [(whole, [np.inf]), *([(early, [*horizons, np.inf])] if horizons else [])]
     ranked = [(np.argsort(energies), energies, route) for energies, route in routes]
     return [

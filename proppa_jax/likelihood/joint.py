@@ -7,10 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from proppa_jax.formats.starts import fixed_counts
 from proppa_jax.likelihood.base import Params, Score
 from proppa_jax.likelihood.exact import ExactLikelihood
 from proppa_jax.likelihood.gaussian import GaussianLikelihood
 from proppa_jax.likelihood.ode import OdeLikelihood
+from proppa_jax.network.expressions import evaluate
 from proppa_jax.network.observations import Observations
 
 LIKELIHOODS: dict[str, Any] = {
@@ -61,6 +63,27 @@ class JointLikelihood:
         return JointLikelihood(
             self.method, self.data, [new or old for new, old in zip(larger, self.parts, strict=True)]
         )
+
+    def effort(self, points: Mapping[str, np.ndarray]) -> np.ndarray | None:
+        """Roughly in proportion to the cost of each point, where that differs by orders of magnitude."""
+        if self.method != "exact":
+            return None
+        network = self.parts[0].network
+        start = np.nan_to_num(fixed_counts(network, {}, 1)[0])
+        with np.errstate(all="ignore"):
+            numbers = network.resolve(points, np)
+            rates = [
+                np.abs(
+                    evaluate(
+                        network.expanded(reaction.law),
+                        {**numbers, **dict(zip(network.species, state, strict=True))},
+                        np,
+                    )
+                )
+                for state in (start, start + 1)
+                for reaction in network.reactions
+            ]
+        return sum(map(np.nan_to_num, rates), np.zeros(len(next(iter(points.values())))))
 
     def explain(self, params: Mapping[str, Any]) -> str | None:
         """Names a row that cannot happen, where the method can tell."""
