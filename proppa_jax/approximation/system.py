@@ -17,8 +17,8 @@ import sympy
 
 from proppa_jax.approximation.calculus import value_of, vectorised
 from proppa_jax.approximation.closures import close, covariance_symbol
-from proppa_jax.approximation.kernel import as_one_kernel
 from proppa_jax.approximation.matrices import looped_product
+from proppa_jax.executors.one_kernel import as_one_kernel
 from proppa_jax.network.expressions import TIME, Expr, as_written, names_in, symbol, tally_name
 from proppa_jax.network.network import Network
 

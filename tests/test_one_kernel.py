@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from proppa_jax.approximation.kernel import as_one_kernel
 from proppa_jax.approximation.matrices import lyapunov_solver, small_inverse
+from proppa_jax.executors.one_kernel import as_one_kernel
 
 pytestmark = pytest.mark.usefixtures("x64")
 
