@@ -185,3 +185,13 @@ def test_a_nuts_fit_feeds_a_forecast_and_labels_stay_text(proppa):
         io.StringIO(proppa("forecast births.proppa fit.nc --until 4 --points 3 --paths 20")[1])
     )
     assert (table.query("time == 2").groupby("series")["X"].min() >= pd.Series({"'=1+1": 7, "b": 2})).all()
+
+
+def test_a_fit_stored_in_format_1_opens_whole(proppa):
+    stored = ROOT / "tests" / "stored" / "fit-1.nc"
+    fit = xr.load_datatree(stored)
+    assert fit.attrs["format_version"] == 1
+    assert set(fit.children) == {"posterior", "sample_stats", "log_likelihood", "observed_data"}
+    assert pj.summary(fit).loc["k", "mean"] == pytest.approx(fit["posterior"]["k"].mean().item())
+    table = pd.read_csv(io.StringIO(proppa(f"forecast births.proppa {stored} --until 2 --points 2")[1]))
+    assert table["X"].tolist() == [0, 7] * 40

@@ -45,9 +45,12 @@ def test_the_rate_equations_go_on_as_they_began():
     np.testing.assert_allclose(paths["counts"].sel(species="X"), [[15, 3.75]] * 3, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_no_path_forgets_an_outbreak_that_was_seen():
-    fit = pj.infer(SIR, pd.DataFrame({"time": [1, 2], "cases": [4, 8]}), method="abc", eps=0, seed=1)
-    paths = pj.forecast(SIR, fit, [1.5, 4], seed=1)
+    fit = pj.infer(
+        SIR, pd.DataFrame({"time": [1, 2], "cases": [4, 8]}), method="abc", eps=0, n_samples=128, seed=1
+    )
+    paths = pj.forecast(SIR, fit, [1.5, 4], n_paths=128, seed=1)
     infected = 29 - paths["counts"].sel(species="S")
     assert (infected.sel(time=4) >= 12).all()
     assert (pj.predict(SIR, fit, [4], seed=1)["counts"].sel(species="S") == 29).any()

@@ -28,7 +28,6 @@ def main() -> None:
                 "ESS": run["ess"],
                 "Seconds": run["seconds"],
                 "ESS a second": run["ess"] / run["seconds"],
-                "First call, s": run["first"],
             }
         )
     print_table(rows)

@@ -15,7 +15,7 @@ from proppa_jax.simulation.status import Status
 
 
 class RateEnsemble(Ensemble):
-    executor = "diffrax"
+    executor = "xla"
 
     def path(self, seed: Any, params: Mapping[str, Any], times: Any, max_events: Any) -> Paths:
         network = self._network

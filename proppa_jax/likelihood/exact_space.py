@@ -152,7 +152,7 @@ def _factors(space: CompiledSpace, points: Points, pending: np.ndarray, errors: 
     worst = pending[np.argsort(-errors)[: min(_MOST_BLAMED_POINTS, (~np.isnan(errors)).sum())]]
     shares = np.zeros(len(bits))
     for entry in np.flatnonzero(is_cut):
-        shares[entry] = np.nanmax(_trials(space, points, worst, bits[entry])[0])
+        shares[entry] = np.fmax.reduce(_trials(space, points, worst, bits[entry])[0], initial=0.0)
     is_blamed = shares > space.problem.tolerance / (2 * is_cut.sum())
     return np.where(is_blamed if is_blamed.any() else is_cut, np.where(shares > 0.01, 2.5, 1.5), 1.0)
 

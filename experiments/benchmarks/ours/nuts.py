@@ -1,4 +1,4 @@
-"""A whole call of `infer` on a likelihood: the search for the mode, the warm-up and the draws."""
+"""A whole call of `infer` on a likelihood: compiling, the search for the mode, the warm-up and the draws."""
 
 from typing import Any
 
@@ -9,6 +9,5 @@ import proppa_jax as pj
 
 def measure(path: str, data: str | None, method: str) -> dict[str, Any]:
     model, infer = pj.load(path), pj.infer
-    first, _ = timed(lambda: infer(model, data, method=method, n_samples=4000, seed=1))
-    seconds, fit = timed(lambda: infer(model, data, method=method, n_samples=4000, seed=1))
-    return {"first": first, "seconds": seconds, "ess": pj.summary(fit)["ess"].min()}
+    seconds, fit = timed(lambda: infer(model, data, method=method, n_samples=1000, seed=1))
+    return {"seconds": seconds, "ess": pj.summary(fit)["ess"].min()}
