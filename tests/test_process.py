@@ -47,6 +47,31 @@ def test_a_row_at_time_0_is_scored_and_not_taken_as_the_start():
     assert process.log_prob(np.array([[[30]], [[29]]])).tolist() == [0, -np.inf]
 
 
+def test_a_traced_rate_far_from_the_models_own_is_still_served():
+    model = BIRTHS.extend("k = 1; measure y ~ Binomial(X, 0.1);")
+
+    def log_prob(k, y=((3.0,),)):
+        return pj.Process(model, [1], params={"k": k}, columns=["y"], method="exact").log_prob(y)
+
+    np.testing.assert_allclose(jax.jit(log_prob)(100.0), stats.poisson(10).logpmf(3), atol=1e-5)
+    np.testing.assert_allclose(jax.jit(lambda: log_prob(300.0))(), stats.poisson(30).logpmf(3), atol=1e-5)
+    with pytest.warns(pj.ProppaWarning, match="around={'k'"):
+        jax.block_until_ready((jax.jit(log_prob)(300.0), jax.effects_barrier()))
+    with pytest.raises(pj.ProppaError, match="around="):
+        jax.jit(log_prob)(100.0, np.ones((1, 1)))
+
+
+def test_each_member_of_a_batch_may_have_its_own_start():
+    model, starts = DEATH.extend("n = 10; X[n]"), np.array([8, 20, 30])
+    process = pj.Process(model, [1], params={"k": 1, "n": starts}, method="exact")
+    np.testing.assert_allclose(process.log_prob([[5]]), stats.binom(starts, np.exp(-1)).logpmf(5), atol=1e-6)
+
+
+def test_draws_under_a_plate_are_not_taken_for_chains():
+    with pytest.raises(pj.ProppaError, match="looks like a plate"):
+        pj.predict(BIRTHS, {"k": np.ones((40, 6))}, [1])
+
+
 @pytest.mark.parametrize("method", ["ssa", "exact", "lna"])
 def test_samples_have_the_moments_of_the_process(method):
     process = pj.Process(BIRTHS, TIMES, params={"k": np.array([100.0, 400.0])}, method=method)
@@ -89,6 +114,7 @@ def test_abc_fits_a_program_that_only_simulates(options):
     assert_mean(fit.posterior["k"], 3, ess)
     assert_sd(fit.posterior["k"], 1, ess)
     np.testing.assert_allclose(fit.posterior["twice"], 2 * fit.posterior["k"])
+    assert_mean(pj.predict(BIRTHS.extend("k = 100;"), fit, [1], seed=1)["counts"], 3, ess)
 
 
 def test_abc_fits_a_hierarchy_with_the_users_own_noise():

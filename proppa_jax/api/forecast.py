@@ -102,10 +102,7 @@ def _conditioning(
 ) -> JointLikelihood:
     try:
         chosen = options if method else {"max_states": _MODEST_SPACE, **options}
-        likelihood = likelihood_for(network, (series,), method or "exact", chosen)
-        return (
-            likelihood.grown(draws) if likelihood.is_truncated or draws.keys() - network.priors else None
-        ) or likelihood
+        return likelihood_for(network, (series,), method or "exact", chosen).serving(draws)
     except SpaceTooLarge:
         if method:
             raise

@@ -1,7 +1,7 @@
 """The likelihood of data, as a pure function of the parameters."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -41,8 +41,7 @@ def log_likelihood(model: Model, data: Any = None, *, method: str = "lna", **opt
 
 class LogLikelihood:
     def __init__(self, network: Network, likelihood: JointLikelihood) -> None:
-        self._network = network
-        self._use(likelihood)
+        self._network, self._likelihood = network, likelihood
 
     def __call__(self, params: Mapping[str, Any] | None = None) -> jax.Array:
         """`params` needs every uncertain parameter, and may set any other named number."""
@@ -66,21 +65,22 @@ class LogLikelihood:
     def _evaluate(self, params: Any) -> tuple[jax.Array, Any]:
         arguments.require_x64()
         given = arguments.scalar_params(self._network, params)
-        if self._likelihood.method == "exact" and is_concrete(given):
-            if self._likelihood.is_truncated and (larger := self._likelihood.grown(given)):
-                self._use(larger)
-            return self._compiled(given)
-        result = self._compiled(given)
-        if self._likelihood.is_truncated:
-            warn_if_truncated(result[1].failure)
+        if is_concrete(given):
+            self._likelihood = self._likelihood.serving(given)
+            return _scorer(self._likelihood)(given)
+        result = _scorer(self._likelihood.roomy)(given)
+        if self._likelihood.may_not_serve(given):
+            warn_if_unserved(result[1].failure, given)
         return result
 
-    def _use(self, likelihood: JointLikelihood) -> None:
-        def evaluate(params: Mapping[str, jax.Array]) -> tuple[jax.Array, Any]:
-            score = likelihood.score(params)
-            return score.pointwise.sum(), score
 
-        self._likelihood, self._compiled = likelihood, jax.jit(in_both_modes(evaluate))
+@lru_cache(maxsize=16)
+def _scorer(likelihood: JointLikelihood) -> Callable[..., Any]:
+    def evaluate(params: Mapping[str, jax.Array]) -> tuple[jax.Array, Any]:
+        score = likelihood.score(params)
+        return score.pointwise.sum(), score
+
+    return jax.jit(in_both_modes(evaluate))
 
 
 def likelihood_for(
@@ -100,17 +100,23 @@ def is_concrete(tree: Any) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def warn_if_truncated(failure: jax.Array) -> None:
+def warn_if_unserved(failure: jax.Array, names: Iterable[str]) -> None:
     """Traced code cannot grow its state space, and its -inf must not pass for impossible data."""
+    message = (
+        "The exact likelihood was -inf at parameters that its state space does not serve. If a sampler went "
+        "there after its warm-up, the posterior is cut off. "
+        f"Name values that span it, as in {around_text(names)}."
+    )
 
-    def warn(truncated: np.ndarray) -> None:
-        if np.any(truncated):
-            notify(
-                "The exact likelihood is -inf at parameters that its truncated state space does not serve. "
-                "Name the range that matters, as in around={'k': [0.1, 10]}."
-            )
+    def warn(unserved: np.ndarray) -> None:
+        if np.any(unserved):
+            notify(message)
 
-    jax.debug.callback(warn, jnp.any(failure == Failure.TRUNCATED))
+    jax.debug.callback(warn, jnp.any((failure == Failure.TRUNCATED) | (failure == Failure.OUTSIDE)))
+
+
+def around_text(names: Iterable[str]) -> str:
+    return f"around={{{', '.join(f'{name!r}: [...]' for name in names)}}}"
 
 
 def _checked_option(network: Network, name: str, value: Any) -> Any:

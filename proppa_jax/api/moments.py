@@ -135,7 +135,7 @@ def _numbers(network: Network, given: Mapping[str, float]) -> dict[str, np.float
     if missing := [name for name in network.priors if name in sources and name not in given]:
         raise ProppaError(
             f"Moments need a value for each uncertain parameter, and params lacks {', '.join(missing)}. "
-            f"Give them, as in params={{'{missing[0]}': 0.5}}."
+            f"Give them, as in params={{'{missing[0]}': 0.5}}, or --set {missing[0]}=0.5."
         )
     with np.errstate(all="ignore"):
         numbers = network.resolve(given, np)

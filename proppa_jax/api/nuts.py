@@ -10,13 +10,14 @@ import xarray as xr
 
 from proppa_jax.api import arguments
 from proppa_jax.api.data import observations_of
-from proppa_jax.api.likelihood import likelihood_for
+from proppa_jax.api.likelihood import ALIASES, likelihood_for
 from proppa_jax.api.model import Model
 from proppa_jax.api.provenance import provenance
 from proppa_jax.formats.settings import Settings
 from proppa_jax.inference import gradient_fit, modes, nuts
 from proppa_jax.inference.posterior import Result
 from proppa_jax.inference.progress import Bar, progress_bar
+from proppa_jax.likelihood.joint import LIKELIHOODS
 from proppa_jax.network.network import Network
 from proppa_jax.network.observations import Observations
 from proppa_jax.simulation.failures import failure_text
@@ -99,20 +100,23 @@ def map_estimate(
     model: Model,
     data: Any = None,
     *,
-    method: str = "lna",
+    method: str | None = None,
     seed: int | None = None,
     progress: bool = True,
     **options: Any,
 ) -> xr.Dataset:
     """The parameters with the highest posterior density, in the units that the model writes them in.
 
-    `method` and `options` are those of `log_likelihood`.
+    `method` and `options` are those of `log_likelihood`. The default is the likelihood that the model's
+    `infer` line names, or else "lna".
 
     Returns:
         `estimate` (parameter), the Laplace approximation's `covariance` (parameter, parameter_2),
         `log_likelihood` and `log_posterior`, which lacks the evidence.
     """
     network, seed = arguments.inferable(model), arguments.chosen_seed(seed)
+    declared = model.settings.method
+    method = method or (declared if declared in (*LIKELIHOODS, *ALIASES) else "lna")
     with jax.enable_x64(), progress_bar(progress) as bar:
         likelihood = likelihood_for(network, observations_of(model, data), method, options)
         density, found = gradient_fit.located(network, likelihood, np.random.default_rng(seed), bar)

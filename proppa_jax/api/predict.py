@@ -12,6 +12,7 @@ from proppa_jax.api.simulate import simulate
 from proppa_jax.errors import ProppaError, notify
 from proppa_jax.formats.results import group_of
 from proppa_jax.formats.starts import fixed_counts
+from proppa_jax.inference.program import ProgramComparison
 from proppa_jax.network.network import Network
 
 
@@ -81,7 +82,10 @@ def _joint_draws(network: Network, fit: Any) -> dict[str, np.ndarray]:
         )
     # A number that the model now fixes is a scenario, which our own fit must not undo. Draws from
     # elsewhere may be for a constant, as a NumPyro model can put its own prior on one.
-    ours = getattr(source, "attrs", {}).get("inference_library") == "proppa_jax"
+    attrs = getattr(source, "attrs", {})
+    ours = (
+        attrs.get("inference_library") == "proppa_jax" and attrs.get("executor") != ProgramComparison.executor
+    )
     wanted = (*network.priors, *(() if ours else network.constants))
     draws = {
         str(name): arguments.numbers(f"The draws of {name}", values)
@@ -96,4 +100,17 @@ def _joint_draws(network: Network, fit: Any) -> dict[str, np.ndarray]:
     shapes = {name: values.shape for name, values in draws.items()}
     if len(set(shapes.values())) > 1 or any(len(shape) > 2 or 0 in shape for shape in shapes.values()):
         raise ProppaError(f"Draws need one shape, (draw) or (chain, draw); found {shapes}.")
+    if posterior is None and len(shape := next(iter(shapes.values()))) == 2:
+        _check_two_axes(shape, next(iter(draws)), source)
     return {name: values.ravel() for name, values in draws.items()}
+
+
+def _check_two_axes(shape: tuple[int, ...], name: str, sites: Mapping[str, Any]) -> None:
+    """NumPyro gives (draw, member) for a site under a plate, which looks like (chain, draw)."""
+    advice = f"For one member of a plate, pass {{'{name}': draws['{name}'][:, member]}}."
+    others = (np.shape(values) for values in sites.values())
+    if shape[0] > shape[1] > 1 or any(other[:1] == shape[:1] and other[:2] != shape for other in others):
+        raise ProppaError(
+            f"The draws of {name} have shape {shape}, which looks like a plate. {advice} "
+            "If the axes are (chain, draw), flatten them."
+        )

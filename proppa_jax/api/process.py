@@ -11,7 +11,7 @@ import numpy as np
 from numpyro.distributions import Distribution, constraints
 
 from proppa_jax.api import arguments
-from proppa_jax.api.likelihood import ALIASES, is_concrete, likelihood_for, warn_if_truncated
+from proppa_jax.api.likelihood import ALIASES, around_text, is_concrete, likelihood_for, warn_if_unserved
 from proppa_jax.api.model import Model
 from proppa_jax.api.simulate import MAX_EVENTS, PLANNED_METHODS, ensemble_of
 from proppa_jax.errors import ProppaError, suggestion
@@ -133,7 +133,11 @@ class Process(Distribution):
                 f"A Process with method='{design.method}' can only be sampled. Fit the program by "
                 f"pj.infer(program, y, method='abc'), or choose from: {', '.join(LIKELIHOODS)}."
             )
-        value = np.asarray(value, float) if is_concrete(value) else jnp.asarray(value, float)
+        value = (
+            arguments.numbers("The observed array", value)
+            if is_concrete(value)
+            else jnp.asarray(value, float)
+        )
         if value.shape[-2:] != self.event_shape:
             raise ProppaError(
                 f"The observed array must end in (time, column) = {self.event_shape}; found {value.shape}. "
@@ -143,17 +147,24 @@ class Process(Distribution):
         xp = np if is_concrete(value) else jnp
         series = xp.broadcast_to(value, (*shape, *self.event_shape)).reshape(-1, *self.event_shape)
         likelihood, relies_on_values = self._likelihood_for(series)
-        if likelihood.is_truncated and is_concrete(self.params):
-            points = {name: np.asarray(values) for name, values in self._flat_params(shape).items()}
-            likelihood = likelihood.grown(points) or likelihood
+        if is_concrete(self.params):
+            points = {name: np.broadcast_to(x, shape).ravel() for name, x in self.params.items()}
+            likelihood = likelihood.serving(points)
+        elif likelihood.is_truncated and not is_concrete(series) and "around" not in dict(design.options):
+            raise ProppaError(
+                "With traced data and parameters, nothing says how many states the exact method needs. "
+                f"Name values that span the posterior, as in {around_text(self.params)}."
+            )
+        else:
+            likelihood = likelihood.roomy
         if relies_on_values:
             scores, failure = _whole_scorer(likelihood)(
                 {name: jnp.reshape(x, ()) for name, x in self.params.items()}
             )
         else:
             scores, failure = _series_scorer(likelihood)(self._flat_params(shape), series)
-        if likelihood.is_truncated:
-            warn_if_truncated(failure)
+        if likelihood.may_not_serve(self.params):
+            warn_if_unserved(failure, self.params)
         return scores.reshape(shape)
 
     def _likelihood_for(self, series: Any) -> tuple[JointLikelihood, bool]:

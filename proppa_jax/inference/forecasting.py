@@ -50,11 +50,12 @@ class Forecaster:
         def of_series(seed: jax.Array, hidden: jax.Array, last: Any, constants: Any) -> Paths:
             network, numbers = self._network, self._network.resolve({**params, **constants})
             states, ending = self._continued(seed, numbers, hidden, last, max_events)
-            states = jnp.where(jnp.isnan(hidden).any(), jnp.nan, states)
-            status = jnp.where(jnp.isnan(hidden).any(), np.int32(Status.NO_HIDDEN_PATH), ending.status)
+            lost = jnp.isnan(hidden).any()
+            states, culprit = jnp.where(lost, jnp.nan, states), jnp.where(lost, -1, ending.culprit)
+            status = jnp.where(lost, np.int32(Status.NO_HIDDEN_PATH), ending.status)
             readings = read_path(network, network.columns, numbers, self._times, states, seed)
             counts = states[:, : len(network.species)]
-            return Paths(counts, readings, {}, status, ending.n_events, ending.culprit, plain=())
+            return Paths(counts, readings, {}, status, ending.n_events, culprit, plain=())
 
         seeds = path_seeds(seed, jnp.arange(len(last)))
         return jax.vmap(of_series)(seeds, hidden, self._last, dict(self._data.constants))

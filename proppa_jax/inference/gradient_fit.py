@@ -21,6 +21,7 @@ from proppa_jax.simulation.failures import failure_text
 MOST_DIVERGENCES = 0.01
 # A truncation is first sized for this many standard deviations around each mode.
 _REACH = 4
+_SHORT_WARMUP, _GAUSSIAN_TRIALS = 60, 32
 _DOUBTFUL_R_HAT = 1.05
 _FEWEST_DRAWS_TO_JUDGE = 50
 
@@ -60,6 +61,9 @@ def sample(
     """If `adaptive`, a run that diverges or does not mix is repeated once, with more care."""
     rng = np.random.default_rng(seed)
     density, modes = located(network, likelihood, rng, bar)
+    careful = replace(tuning, n_warmup=2 * tuning.n_warmup, target_accept=0.97, thinning=3)
+    if adaptive and len(modes) == 1 and _is_nearly_gaussian(density, modes[0], rng):
+        tuning = replace(tuning, n_warmup=_SHORT_WARMUP, adapts_metric=False)
     while True:
         draws = nuts.sample(density, modes, tuning, rng, bar)
         # With a finite density, a failure can only be a truncation that is too small.
@@ -67,7 +71,6 @@ def sample(
         if len(unserved) and (larger := density.likelihood.grown(density.params(unserved))):
             density = density_for(network, larger)
         elif adaptive and _is_doubtful(draws):
-            careful = replace(tuning, n_warmup=2 * tuning.n_warmup, target_accept=0.97, thinning=3)
             tuning, adaptive = careful, False
         else:
             return density, modes, tuning, draws
@@ -81,6 +84,13 @@ def cut_off(likelihood: JointLikelihood, draws: nuts.Draw) -> Counter[str]:
 
 def unexplained_divergences(draws: nuts.Draw) -> np.ndarray:
     return draws.statistics["diverging"] & (draws.statistics["failure"] == 0)
+
+
+def _is_nearly_gaussian(density: Density, mode: Mode, rng: np.random.Generator) -> bool:
+    """If so, a warm-up could not improve on the Laplace approximation's shape."""
+    offsets = rng.normal(size=(_GAUSSIAN_TRIALS, density.size))
+    errors = np.array([density(mode.position + mode.spread @ z).energy - z @ z / 2 for z in offsets])
+    return bool(np.isfinite(errors).all() and errors.std() < 0.5)
 
 
 def _is_doubtful(draws: nuts.Draw) -> bool:

@@ -32,6 +32,7 @@ class Tuning:
     target_accept: float
     max_tree_depth: int
     thinning: int = 1
+    adapts_metric: bool = True
 
 
 class Draw(NamedTuple):
@@ -49,9 +50,13 @@ class _State(NamedTuple):
 class _Kernel:
     """One iteration, compiled once for all chains and every starting mode."""
 
-    def __init__(self, density: Density, n_warmup: int, target_accept: float, max_tree_depth: int) -> None:
+    def __init__(
+        self, density: Density, n_warmup: int, target_accept: float, max_tree_depth: int, adapts_metric: bool
+    ) -> None:
         self._density, self._n_warmup, self._max_tree_depth = density, n_warmup, max_tree_depth
-        begin, self._adapt = warmup_adapter(n_warmup, dense_mass=True, target_accept_prob=target_accept)
+        begin, self._adapt = warmup_adapter(
+            n_warmup, adapt_mass_matrix=adapts_metric, dense_mass=True, target_accept_prob=target_accept
+        )
         first = jax.jit(
             lambda: begin((jnp.zeros(density.size),), jax.random.key(0), 0.5)._replace(rng_key=None)
         )
@@ -103,7 +108,9 @@ def sample(
     density: Density, modes: Sequence[Mode], tuning: Tuning, rng: np.random.Generator, bar: Bar
 ) -> Draw:
     """Draws as one tree of arrays with axes (chain, draw)."""
-    kernel = _kernel_for(density, tuning.n_warmup, tuning.target_accept, tuning.max_tree_depth)
+    kernel = _kernel_for(
+        density, tuning.n_warmup, tuning.target_accept, tuning.max_tree_depth, tuning.adapts_metric
+    )
     centre, spread = modes[0].position, modes[0].spread
     n_iterations = tuning.n_warmup + tuning.n_draws * tuning.thinning
     streams, done, stop = rng.spawn(tuning.n_chains), np.zeros(tuning.n_chains), threading.Event()

@@ -31,6 +31,7 @@ TOLERANCE = 1e-6
 
 # A draw is wrong with about this probability at most, so it needs less care than a likelihood.
 _DRAW_TOLERANCE = 1e-3
+_ROOM = (5, 2)
 
 
 class ExactLikelihood:
@@ -151,11 +152,25 @@ class ExactLikelihood:
                 served = [*space.served, exact_points.extremes(checked)]
                 space = CompiledSpace(self._problem, served, space.growth, self._max_states)
             space = serving(space, checked, self._max_states)
-        if space is self._space:
-            return None
+        return None if space is self._space else self._with_space(space)
+
+    @cached_property
+    def roomy(self) -> "ExactLikelihood":
+        """With wider margins, as far as they stay cheap, for traced parameters that cannot ask for more."""
+        space = self._space
+        for factor in _ROOM if self.is_truncated and space.growth is not None else ():
+            with on_host(), contextlib.suppress(SpaceTooLarge):
+                most = min(GUESS_STATES // 4, self._max_states)
+                return self._with_space(
+                    CompiledSpace(self._problem, space.served, factor * np.asarray(space.growth), most)
+                )
+        return self
+
+    def _with_space(self, space: CompiledSpace) -> "ExactLikelihood":
         larger = copy.copy(self)
         larger._space = space
-        vars(larger).pop("_counting", None)
+        for cached in ("_counting", "roomy"):
+            vars(larger).pop(cached, None)
         return larger
 
     def _points(self, given: Mapping[str, Any]) -> exact_points.Points:
@@ -178,7 +193,7 @@ class ExactLikelihood:
         for name in filter(self._space.reshapes, params):
             raise ProppaError(
                 f"params cannot set '{name}', because it shapes the state space that was compiled. "
-                f"Use model.extend('{name} = ...;')."
+                f"Name its values in advance, as in around={{'{name}': [...]}}, or use model.extend."
             )
         return {name: jnp.asarray(value, float) for name, value in params.items()}
 

@@ -1,7 +1,7 @@
 """A method's likelihood for all of a fit's data: time series, snapshots or both."""
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -63,6 +63,22 @@ class JointLikelihood:
         return JointLikelihood(
             self.method, self.data, [new or old for new, old in zip(larger, self.parts, strict=True)]
         )
+
+    def serving(self, points: Mapping[str, Any]) -> "JointLikelihood":
+        """`grown`, at no cost where the space is whole and the points set only uncertain parameters."""
+        return (self.grown(points) if self.may_not_serve(points) else None) or self
+
+    def may_not_serve(self, names: Collection[str]) -> bool:
+        if self.method != "exact":
+            return False
+        return self.is_truncated or not self.parts[0].network.priors.keys() >= set(names)
+
+    @cached_property
+    def roomy(self) -> "JointLikelihood":
+        """With wider truncations, for traced parameters."""
+        if not self.is_truncated:
+            return self
+        return JointLikelihood(self.method, self.data, [part.roomy for part in self.parts])
 
     def effort(self, points: Mapping[str, np.ndarray]) -> np.ndarray | None:
         """Roughly in proportion to the cost of each point, where that differs by orders of magnitude."""
