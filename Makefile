@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 PYTEST_ARGS ?=
+TESTS ?= not long
 # rebop needs Python 3.12 or later.
 PEER_PYTHON ?= $(PYTHON)
 PEERS ?= .venv-peers
@@ -8,7 +9,7 @@ PEERS ?= .venv-peers
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install test lint demo bench
+.PHONY: install test test-long test-quick lint demo bench
 
 install: $(INSTALLED)
 
@@ -20,7 +21,13 @@ $(INSTALLED): pyproject.toml
 	touch $@
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 $(PYTEST_ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m '$(TESTS)' $(PYTEST_ARGS)
+
+test-long:
+	$(MAKE) test TESTS=long
+
+test-quick:
+	$(MAKE) test TESTS='not long and not slow'
 
 lint: install
 	$(BIN)/ruff check .

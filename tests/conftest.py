@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,6 +6,9 @@ import jax
 import pytest
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+# Compiled code piles up over a run, and the collector would keep walking through all of it.
+gc.set_threshold(100_000, 50, 100)
 
 
 @pytest.fixture(scope="session")

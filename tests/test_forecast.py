@@ -45,7 +45,7 @@ def test_the_rate_equations_go_on_as_they_began():
     np.testing.assert_allclose(paths["counts"].sel(species="X"), [[15, 3.75]] * 3, rtol=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_no_path_forgets_an_outbreak_that_was_seen():
     fit = pj.infer(
         SIR, pd.DataFrame({"time": [1, 2], "cases": [4, 8]}), method="abc", eps=0, n_samples=128, seed=1
@@ -71,7 +71,7 @@ def test_a_forecast_needs_a_time_series():
         pj.forecast(DEATH, HALVING, [1], data=pj.read_data(pd.DataFrame({"X": [30]}), snapshots=True))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_exact_posteriors_and_forecasts_are_calibrated():
     """Truths from the prior have uniform ranks among the draws. Data sets that coincide share one fit."""
     model = pj.parse(

@@ -148,7 +148,7 @@ def assert_matches(fit, reference, rounding=0.0, reference_ess=np.inf):
     assert fit.attrs["target_met"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 class TestPublishedPosteriors:
     @pytest.mark.parametrize(
         ("file", "options", "reference"),

@@ -153,7 +153,7 @@ def test_misuse_is_explained(build, message):
         build()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_aphid_plots_fit_as_one_hierarchy(shared):
     table = pd.read_csv(shared / "data" / "observations" / "cotton_aphids.csv")
     counts = table.pivot(index=["water", "nitrogen", "block"], columns="day", values="aphids")

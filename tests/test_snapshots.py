@@ -6,12 +6,9 @@ import pytest
 from scipy import stats
 
 import proppa_jax as pj
-from proppa_jax.api.abc import fit_by_abc
 from proppa_jax.api.data import declared_data, observations_of
 from proppa_jax.cli.describe import describe
-from proppa_jax.formats.settings import Settings
 from proppa_jax.inference.abc.cells import CellTables, DistributionComparison
-from proppa_jax.inference.progress import progress_bar
 from proppa_jax.simulation.sampler import Options
 from tests.reference import assert_mean, assert_sd
 
@@ -104,13 +101,12 @@ def test_the_dusp1_cells_are_read(shared):
     np.testing.assert_array_equal(data.values[0, :, 0], table["RNA_nuc"])
 
 
-def test_abc_at_threshold_zero_is_exact_for_cells_beside_a_series(x64):
+def test_abc_at_threshold_zero_is_exact_for_cells_beside_a_series():
     model = MODEL.extend("observable made = count(make);")
     seen = cells({"time": [1, 1, 1, 0.5], "dose": [1, 1, 1, 2], "made": [3, None, 1, 2]})
     series = pd.DataFrame({"time": [1], "X": [2]})
-    data, settings = observations_of(model, [seen, series]), Settings(method="abc-rejection", n_samples=500)
-    with progress_bar(False) as bar:
-        draws = fit_by_abc(model.network, data, settings, 1, bar, eps=0).points
+    fit = pj.infer(model, [seen, series], method="abc-rejection", eps=0, n_samples=500, seed=1)
+    draws = fit.posterior["k"].values
     exact = stats.gamma(2 + 8, scale=1 / (0.5 + 4))
     assert_mean(draws, exact.mean())
     assert_sd(draws, exact.std())

@@ -21,7 +21,7 @@ WORKLOADS = {
     "lv": (30, 16, 20_000),
     "schlogl": (5, 11, 20_000),
     "toggle": (100, 21, 200_000),
-    "vilar": (200, 201, 512),
+    "vilar": (200, 201, 256),
 }
 # Models whose paths keep a steady pace, each with a time by which one has about 10^7 events.
 LONG_PATHS = {"birth_death": 5_000, "toggle": 2_000_000, "vilar": 4_000}

@@ -130,7 +130,7 @@ def _summary_row(values: np.ndarray) -> dict[str, float]:
             "mean": values.mean(),
             "sd": values.std(),
             **{f"{level:.0%}": np.quantile(values, level) for level in _QUANTILES},
-            "ess": min(abs(float(effective_sample_size(ranks))), values.size) if judged else np.nan,
+            "ess": min(abs(float(effective_sample_size(ranks))), float(values.size)) if judged else np.nan,
         }
         if n_chains > 1:
             row["r_hat"] = float(split_gelman_rubin(ranks)) if judged else np.nan

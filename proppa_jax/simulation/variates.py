@@ -25,9 +25,10 @@ def by_rejection(
     generator: Generator, attempt: Callable[[Generator], tuple[Any, jax.Array, Generator]]
 ) -> Any:
     """Repeat `attempt`, which returns (value, rejected, generator)."""
-    value, _, generator = lax.while_loop(
-        lambda last: last[1], lambda last: attempt(last[2]), attempt(generator)
-    )
+    # Starting from a blank keeps one copy of the attempt in the code, which counts when loops nest.
+    blank = jax.tree.map(lambda leaf: jnp.zeros((), leaf.dtype), jax.eval_shape(attempt, generator)[0])
+    start = (blank, jnp.asarray(True), generator)
+    value, _, generator = lax.while_loop(lambda last: last[1], lambda last: attempt(last[2]), start)
     return value, generator
 
 
