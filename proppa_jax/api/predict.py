@@ -105,7 +105,7 @@ def _joint_draws(network: Network, fit: Any) -> dict[str, np.ndarray]:
     return {name: values.ravel() for name, values in draws.items()}
 
 
-def _check_two_axes(shape: tuple[int, ...], name: str, sites: Mapping[str, Any]) -> None:
+def _check_two_axes(shape: tuple[int, ...], name: str, sites: Any) -> None:
     """NumPyro gives (draw, member) for a site under a plate, which looks like (chain, draw)."""
     advice = f"For one member of a plate, pass {{'{name}': draws['{name}'][:, member]}}."
     others = (np.shape(values) for values in sites.values())
