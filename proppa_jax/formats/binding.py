@@ -10,11 +10,10 @@ from proppa_jax.formats.column_names import match_columns
 from proppa_jax.formats.starts import choose_starts, fixed_counts
 from proppa_jax.formats.tables import Data, Source, Table, read_tables
 from proppa_jax.network.expressions import names_in, symbol, tally_name
-from proppa_jax.network.network import Network, Random
+from proppa_jax.network.network import COUNT_FAMILIES, Network, Random
 from proppa_jax.network.observations import Observations
 from proppa_jax.network.printing import number_text
 
-_COUNT_FAMILIES = ("Poisson", "Binomial", "NegativeBinomial")
 _MAX_PADDED_CELLS = 250_000_000
 
 
@@ -178,7 +177,7 @@ def _observed(network: Network, table: Table, name: str, column: int) -> np.ndar
 
     if noise.family == "LogNormal":
         refuse(values <= 0, "which is always positive")
-    if noise.family in _COUNT_FAMILIES:
+    if noise.family in COUNT_FAMILIES:
         refuse((values < 0) | (values % 1 > 0), "which gives whole numbers, zero or more")
         size = network.expanded(noise.arguments[0])
         if noise.family == "Binomial" and size.is_number:

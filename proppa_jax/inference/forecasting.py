@@ -16,7 +16,7 @@ from proppa_jax.network.observations import Observations
 from proppa_jax.simulation.ensemble import Paths
 from proppa_jax.simulation.generator import key_of, path_seeds
 from proppa_jax.simulation.observers import Recorder
-from proppa_jax.simulation.readings import entry_names, read_path
+from proppa_jax.simulation.readings import read_path
 from proppa_jax.simulation.sampler import Options, PathSampler
 from proppa_jax.simulation.ssa import Ending
 from proppa_jax.simulation.status import Status
@@ -39,7 +39,7 @@ class Forecaster:
         if not deterministic:
             # The start is always given, so its own law, whether uncertain or stationary, plays no part.
             resumed = replace(network, stationary=False, initial=dict.fromkeys(network.species, sympy.S.Zero))
-            self._onward = PathSampler(resumed, Recorder(resumed, entry_names(network), ()), Options())
+            self._onward = PathSampler(resumed, Recorder(resumed, network.entries, ()), Options())
 
     def __call__(self, seed: jax.Array, params: Mapping[str, Any], max_events: Any) -> Paths:
         """Every array has the series as its first axis."""

@@ -12,6 +12,8 @@ from numpyro.distributions import Distribution
 
 from proppa_jax.network.expressions import TIME, Expr, evaluate, names_in, substituted, tally_name
 
+COUNT_FAMILIES = ("Poisson", "Binomial", "NegativeBinomial")
+
 
 @dataclass(frozen=True)
 class Reaction:
@@ -106,6 +108,11 @@ class Network:
         arguments = (argument for measure in self.measures for argument in measure.noise.arguments)
         read = names_in(*self.definitions.values(), *arguments)
         return tuple(reaction for reaction in self.reactions if tally_name(reaction.name) in read)
+
+    @cached_property
+    def entries(self) -> tuple[str, ...]:
+        """What a path's state holds: the species, then a tally for each counted reaction."""
+        return (*self.species, *(tally_name(reaction.name) for reaction in self.counted))
 
     def sources(self, *names: str, given: Collection[str] = ()) -> set[str]:
         """The names, and all that they read through definitions other than the `given` ones."""

@@ -8,12 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from proppa_jax.network.expressions import evaluate, names_in, symbol
-from proppa_jax.network.network import Network
+from proppa_jax.network.network import COUNT_FAMILIES, Network
 from proppa_jax.simulation import variates
 from proppa_jax.simulation.generator import Generator
 from proppa_jax.simulation.variates import Draw, Number
-
-_COUNT_FAMILIES = ("Poisson", "Binomial", "NegativeBinomial")
 
 
 class ColumnReader:
@@ -48,7 +46,7 @@ class ColumnReader:
                 offsets, generator = variates.lattice_offsets(generator, base, len(centre))
                 row.update(zip(measure.columns, map(jnp.add, centre, offsets), strict=True))
                 continue
-            if self._continuous and measure.noise.family in _COUNT_FAMILIES:
+            if self._continuous and measure.noise.family in COUNT_FAMILIES:
                 arguments[0] = jnp.maximum(arguments[0], 0.0)
             if self._continuous and measure.noise.family == "Binomial":
                 uniform, generator = generator.uniform()

@@ -6,15 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from proppa_jax.network.expressions import TIME, tally_name
+from proppa_jax.network.expressions import TIME
 from proppa_jax.network.network import Network
 from proppa_jax.simulation.generator import path_seeds, seeded
 from proppa_jax.simulation.noise import ColumnReader
 from proppa_jax.simulation.uncertainty import NOISE_STREAM
-
-
-def entry_names(network: Network) -> tuple[str, ...]:
-    return (*network.species, *(tally_name(reaction.name) for reaction in network.counted))
 
 
 def read_path(
@@ -26,7 +22,7 @@ def read_path(
     states = jnp.concatenate([states[:, :n_species], recounted], axis=1)
 
     def read_row(time: jax.Array, state: jax.Array, seed: jax.Array) -> jax.Array:
-        values = {**numbers, **dict(zip(entry_names(network), state, strict=True)), TIME: time}
+        values = {**numbers, **dict(zip(network.entries, state, strict=True)), TIME: time}
         return jnp.stack(reader(values, seeded(seed, NOISE_STREAM))[0])
 
     if not columns:

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from proppa_jax.executors.maths import log_of_normal
-from proppa_jax.network.expressions import names_in, tally_name
+from proppa_jax.network.expressions import names_in
 from proppa_jax.network.network import Network
 from proppa_jax.simulation.generator import Generator, rotate, unit_interval
 from proppa_jax.simulation.kinetics import jump_laws
@@ -60,7 +60,7 @@ class DirectMethod:
     def __init__(self, network: Network, dtype: np.dtype, redraw: Redraw | None = None) -> None:
         self._dtype, self._redraw, self._laws = dtype, redraw, jump_laws(network)
         self._n_species = len(network.species)
-        self._names = (*network.species, *(tally_name(reaction.name) for reaction in network.counted))
+        self._names = network.entries
         tallies = [[reaction is counted for reaction in network.reactions] for counted in network.counted]
         self._changes = [*network.stoichiometry.T.tolist(), *([int(flag) for flag in row] for row in tallies)]
         self._largest_exact = 2.0 ** (np.finfo(dtype).nmant + 1)
