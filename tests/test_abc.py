@@ -164,7 +164,7 @@ def test_too_few_particles_still_give_an_honest_result():
     with pytest.warns(pj.ProppaWarning, match="not reached, because"):
         fit = pj.infer(model, data, method="abc", eps=0, n_particles=10, max_simulations=20_000, seed=1)
     n_distinct = len(np.unique(fit.posterior["a"]))
-    assert np.isfinite(fit.posterior.to_array()).all()
+    assert all(np.isfinite(fit.posterior[name]).all() for name in names)
     assert fit.attrs["ess"] <= n_distinct < 200
     assert pj.summary(fit)["ess"].median() < 2 * n_distinct
 
