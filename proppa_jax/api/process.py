@@ -21,8 +21,8 @@ from proppa_jax.network.network import Network
 from proppa_jax.network.observations import Observations
 from proppa_jax.simulation.generator import key_of, path_seeds, seed_of
 from proppa_jax.simulation.readings import read_path
+from proppa_jax.simulation.rule import Ending
 from proppa_jax.simulation.sampler import STEP_RULES, Options
-from proppa_jax.simulation.ssa import Ending
 
 _GAUSSIAN = ("lna", "normal")
 

@@ -17,8 +17,8 @@ from proppa_jax.simulation.ensemble import Paths
 from proppa_jax.simulation.generator import key_of, path_seeds
 from proppa_jax.simulation.observers import Recorder
 from proppa_jax.simulation.readings import read_path
+from proppa_jax.simulation.rule import Ending
 from proppa_jax.simulation.sampler import Options, PathSampler
-from proppa_jax.simulation.ssa import Ending
 from proppa_jax.simulation.status import Status
 
 

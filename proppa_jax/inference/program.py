@@ -14,7 +14,7 @@ from numpyro.primitives import Messenger, prng_key
 
 from proppa_jax.errors import ProppaError
 from proppa_jax.simulation.generator import key_of, scramble
-from proppa_jax.simulation.ssa import Ending
+from proppa_jax.simulation.rule import Ending
 
 _PROBE_SEEDS = np.arange(1, 9, dtype=np.uint64)
 

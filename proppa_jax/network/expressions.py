@@ -11,6 +11,8 @@ import sympy
 from sympy import Expr as Expr
 from sympy.core.parameters import distribute
 
+from proppa_jax.network.functions import Computed, Initially
+
 # No identifier can spell this name, so a model is free to define its own `time`.
 TIME = "time()"
 
@@ -35,8 +37,20 @@ def tally_name(reaction: str) -> str:
     return f"count({reaction})"
 
 
+def variable_name(number: str) -> str:
+    """The name under which expressions read the present value of a number that events change."""
+    return f"now({number})"
+
+
 def names_in(*expressions: Expr) -> set[str]:
     return {free.name for expression in expressions for free in expression.free_symbols}
+
+
+def names_followed(expression: Expr) -> set[str]:
+    """The names that an expression reads other than through `initial`."""
+    if isinstance(expression, Initially):
+        return set()
+    return {expression.name} if expression.is_Symbol else set().union(*map(names_followed, expression.args))
 
 
 def as_written() -> Any:
@@ -45,9 +59,14 @@ def as_written() -> Any:
 
 
 def substituted(expression: Expr, replacements: Mapping[str, Expr]) -> Expr:
-    """Calls are left unevaluated, or SymPy would rewrite some into functions of complex numbers."""
+    """Calls are left unevaluated, or SymPy would rewrite some into functions of complex numbers.
+
+    A name inside `initial` stays as it is.
+    """
 
     def rebuilt(node: Expr) -> Expr:
+        if isinstance(node, Initially):
+            return node
         if node.is_Symbol or not names_in(node) & replacements.keys():
             return replacements.get(node.name, node) if node.is_Symbol else node
         return node.func(*map(rebuilt, node.args), evaluate=node.is_Add or node.is_Mul or node.is_Pow)
@@ -62,7 +81,9 @@ def evaluate(expression: Expr, values: Mapping[str, Any], xp: ModuleType = jnp) 
     def value(node: Expr) -> Any:
         if node.is_Symbol:
             return values[node.name]
-        if node.is_number:
+        if isinstance(node, Computed):
+            return node.compute(xp, *map(value, node.args))
+        if node.is_number and not node.has(Computed):
             return float(node) if node.is_extended_real else float("nan")
         if node.is_Add:
             return _fold(operator.add, map(value, node.args))

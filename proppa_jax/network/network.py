@@ -10,7 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Distribution
 
-from proppa_jax.network.expressions import TIME, Expr, evaluate, names_in, substituted, tally_name
+from proppa_jax.errors import ProppaError
+from proppa_jax.network.expressions import (
+    TIME,
+    Expr,
+    evaluate,
+    names_followed,
+    names_in,
+    substituted,
+    symbol,
+    tally_name,
+    variable_name,
+)
+from proppa_jax.network.functions import Table
 
 COUNT_FAMILIES = ("Poisson", "Binomial", "NegativeBinomial")
 
@@ -44,6 +56,21 @@ class Measure:
     noise: Random
 
 
+@dataclass(frozen=True)
+class Event:
+    """Sets species and numbers, all at once, from the values just before it.
+
+    Events of one instant run in the order of their declaration. A timed event has a `time`, an expression
+    of numbers as they start. Any other fires each time that its `condition` becomes true.
+    """
+
+    label: str  # as in "at 5", for messages
+    assignments: Mapping[str, Expr]
+    time: Expr | None = None
+    condition: Expr | None = None
+    fires_initially: bool = False  # if the condition already holds at the start
+
+
 @dataclass(frozen=True, eq=False)
 class Network:
     """Species, constants, priors, definitions and observables share one namespace.
@@ -67,6 +94,32 @@ class Network:
     structural: Mapping[str, str] = field(default_factory=dict)
     # Whether time 0 finds the process in the law that the initial state settles to.
     stationary: bool = False
+    events: tuple[Event, ...] = ()
+    # The least and the most of each species that has bounds. The most may be infinite.
+    bounds: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    # The order of the amounts in results, where some are definitions rather than species.
+    listing: tuple[str, ...] = ()
+    # Why the amounts are not counts, if so. It follows "This model has only rate equations:".
+    deterministic: str | None = None
+
+    @cached_property
+    def amounts(self) -> tuple[str, ...]:
+        """What results call species: those that reactions or events may change, and those that rules give."""
+        return self.listing or self.species
+
+    @cached_property
+    def variables(self) -> tuple[str, ...]:
+        """The numbers that events change. Each starts as its number, and is read as its `variable_name`."""
+        targets = (name for event in self.events for name in event.assignments)
+        return tuple(dict.fromkeys(name for name in targets if name not in self.species))
+
+    @cached_property
+    def laws_read_time(self) -> bool:
+        return TIME in self.sources(*names_in(*(reaction.law for reaction in self.reactions)))
+
+    @cached_property
+    def inputs(self) -> tuple[type[Table], ...]:
+        return tuple(type(value) for value in self.definitions.values() if isinstance(value, Table))
 
     @cached_property
     def stoichiometry(self) -> np.ndarray:
@@ -76,8 +129,9 @@ class Network:
 
     @cached_property
     def dynamic(self) -> frozenset[str]:
-        """The names whose values change along a path."""
-        names = {*self.species, TIME, *(tally_name(reaction.name) for reaction in self.reactions)}
+        """The names whose values change along a path. A number that events change names only its start."""
+        tallies = (tally_name(reaction.name) for reaction in self.reactions)
+        names = {*self.species, TIME, *tallies, *map(variable_name, self.variables)}
         for name, definition in self.definitions.items():
             if names_in(definition) & names:
                 names.add(name)
@@ -85,7 +139,7 @@ class Network:
 
     @cached_property
     def derived(self) -> tuple[str, ...]:
-        """The definitions that stay constant along a path."""
+        """The definitions that are numbers."""
         return tuple(name for name in self.definitions if name not in self.dynamic)
 
     @cached_property
@@ -100,7 +154,7 @@ class Network:
     @cached_property
     def columns(self) -> tuple[str, ...]:
         """Everything that data can hold. A measure hides its namesake."""
-        return tuple(dict.fromkeys((*self.measured, *self.observables, *self.species)))
+        return tuple(dict.fromkeys((*self.measured, *self.observables, *self.amounts)))
 
     @cached_property
     def counted(self) -> tuple[Reaction, ...]:
@@ -123,10 +177,47 @@ class Network:
         return found
 
     def expanded(self, expression: Expr) -> Expr:
-        """The expression in species, tallies, time and numbers only."""
-        while moving := names_in(expression) & self.dynamic & self.definitions.keys():
-            expression = substituted(expression, {name: self.definitions[name] for name in moving})
-        return expression
+        """The expression in species, tallies, variables, time and numbers only."""
+        return substituted(expression, self._expansions)
+
+    @cached_property
+    def _expansions(self) -> dict[str, Expr]:
+        found: dict[str, Expr] = {name: symbol(variable_name(name)) for name in self.variables}
+        for name, definition in self.definitions.items():
+            if name not in self.variables and (
+                name in self.dynamic or names_followed(definition) & found.keys()
+            ):
+                found[name] = substituted(definition, found)
+        return found
+
+    def on_range(self, reaction: Reaction, species: str) -> tuple[float, float]:
+        """The least and the most of a species at which a jump process lets a reaction fire."""
+        (lower, upper), change = self.bounds.get(species, (0, np.inf)), reaction.change(species)
+        least = max(reaction.reactants.get(species, 0), lower - change if change < 0 else 0)
+        return least, upper - change if change > 0 else np.inf
+
+    def require_counts(self, method: str) -> None:
+        if self.deterministic:
+            raise ProppaError(
+                f"The method '{method}' needs a jump process. This model has only rate equations: "
+                f"{self.deterministic}"
+            )
+
+    def require_timed_events(self, method: str) -> None:
+        for event in self.events:
+            if event.time is None:
+                raise ProppaError(
+                    f"The method '{method}' cannot honour '{event.label}', which depends on the exact path. "
+                    "Use 'ssa' to simulate, and 'abc' to fit."
+                )
+
+    def require_inputs_until(self, end: float) -> None:
+        for table in self.inputs:
+            if table.times[0] > 0 or table.times[-1] < end:
+                raise ProppaError(
+                    f"The input '{table.label}' runs from {table.times[0]:g} to {table.times[-1]:g}, "
+                    f"but the process runs from 0 to {end:g}. Add rows to its table."
+                )
 
     def resolve(self, params: Mapping[str, Any], xp: ModuleType = jnp) -> dict[str, Any]:
         """The value of every number that follows from `params` and the model's constants."""

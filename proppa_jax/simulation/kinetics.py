@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import sympy
 
-from proppa_jax.network.expressions import Expr, as_written, evaluate, names_in, symbol
+from proppa_jax.network.expressions import TIME, Expr, as_written, evaluate, names_in, symbol
 from proppa_jax.network.network import Network, Reaction
 
 # Proving that a law vanishes by itself takes a trial for each count below the stoichiometry.
@@ -21,22 +21,31 @@ _ROUNDING_ULPS = 2
 
 @dataclass(frozen=True)
 class JumpLaw:
-    """A law as a factor that is fixed along a path, times one that follows the state."""
+    """A law as a factor that is fixed between events, times one that follows the state and the time."""
 
     rate: Expr
     shape: Expr
-    gates: Mapping[str, int]  # the reactants whose shortage does not zero the law by itself
+    # The least and the most of a species at which the reaction is on, where the law does not see to that.
+    gates: Mapping[str, tuple[float, float]]
     is_monomial: bool
 
     def propensity(self, values: Mapping[str, Any], dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
         """The propensity, and whether it is free of a negative sign. A NaN shows in the total."""
         rate = jnp.asarray(_product(self.rate, values), dtype)
-        narrowed = {name: jnp.asarray(values[name], dtype) for name in sorted(names_in(self.shape))}
-        propensity = rate * _product(self.shape, narrowed)
-        for species, needed in self.gates.items():
-            propensity = jnp.where(values[species] >= needed, propensity, 0)
+        narrowed = {
+            name: jnp.asarray(values[name], np.float64 if name == TIME else dtype)
+            for name in sorted(names_in(self.shape))
+        }
+        propensity = self.gated(rate * jnp.asarray(_product(self.shape, narrowed), dtype), values)
         # A monomial's sign is its rate's, a test that the compiler moves out of the loop.
         return propensity, (rate if self.is_monomial and not self.gates else propensity) >= 0
+
+    def gated(self, value: jax.Array, values: Mapping[str, Any]) -> jax.Array:
+        """The value, or zero where the reaction is off."""
+        for species, (least, most) in self.gates.items():
+            value = jnp.where(values[species] >= least, value, 0) if least else value
+            value = jnp.where(values[species] <= most, value, 0) if most < np.inf else value
+        return value
 
 
 def _product(expression: Expr, values: Mapping[str, Any]) -> Any:
@@ -77,18 +86,24 @@ def propensities(
 
 def _jump_law(network: Network, reaction: Reaction) -> JumpLaw:
     factors = sympy.Mul.make_args(network.expanded(reaction.law))
-    moving, fixed = sympy.sift(factors, lambda factor: bool(names_in(factor) & network.dynamic), binary=True)
+    state = {*network.species, TIME}
+    moving, fixed = sympy.sift(factors, lambda factor: bool(names_in(factor) & state), binary=True)
     shape = sympy.Mul(*moving)
-    polynomial = shape.is_polynomial(*map(symbol, names_in(shape) & network.dynamic))
+    polynomial = shape.is_polynomial(*map(symbol, names_in(shape) & state))
 
     def vanishes_when_short(species: str, needed: int) -> bool:
         trials = (shape.xreplace({symbol(species): sympy.Integer(count)}) for count in range(needed))
         return bool(polynomial) and needed <= _MOST_TRIALS and all(trial.is_zero for trial in trials)
 
+    def gate(species: str) -> tuple[float, float]:
+        least, most = network.on_range(reaction, species)
+        return 0 if least and vanishes_when_short(species, int(least)) else least, most
+
+    gates = {species: gate(species) for species in {**reaction.reactants, **reaction.products}}
     return JumpLaw(
         rate=sympy.Mul(*fixed),
         shape=shape,
-        gates={name: n for name, n in reaction.reactants.items() if not vanishes_when_short(name, n)},
+        gates={species: ends for species, ends in gates.items() if ends != (0, np.inf)},
         is_monomial=all(
             isinstance(base := factor.as_base_exp()[0], sympy.Symbol) and base.name in network.species
             for factor in moving

@@ -16,8 +16,9 @@ from proppa_jax.network.network import Network
 from proppa_jax.simulation import uncertainty
 from proppa_jax.simulation.generator import Generator, seeded
 from proppa_jax.simulation.observers import Observer
+from proppa_jax.simulation.rule import Ending, Start
 from proppa_jax.simulation.settling import Settler
-from proppa_jax.simulation.ssa import DirectMethod, Ending, Start
+from proppa_jax.simulation.ssa import DirectMethod
 from proppa_jax.simulation.status import Status
 
 STEP_RULES = {"ssa": DirectMethod}

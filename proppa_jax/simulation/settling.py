@@ -24,7 +24,8 @@ from proppa_jax.simulation.extinction import Extinction
 from proppa_jax.simulation.generator import path_seeds, seeded
 from proppa_jax.simulation.kinetics import jump_laws, propensities
 from proppa_jax.simulation.relaxation import is_first_order, relaxation
-from proppa_jax.simulation.ssa import DirectMethod, Ending, Jumping, Start
+from proppa_jax.simulation.rule import Ending, Start
+from proppa_jax.simulation.ssa import DirectMethod, Jumping
 from proppa_jax.simulation.status import Status
 from proppa_jax.simulation.uncertainty import JUMP_STREAM
 

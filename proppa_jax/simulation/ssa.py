@@ -7,7 +7,7 @@ A step fires the jump that the last step chose, then chooses the next. The count
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -20,30 +20,8 @@ from proppa_jax.network.expressions import names_in
 from proppa_jax.network.network import Network
 from proppa_jax.simulation.generator import Generator, rotate, unit_interval
 from proppa_jax.simulation.kinetics import jump_laws
+from proppa_jax.simulation.rule import Ending, Numbers, Redraw, Start, all_of
 from proppa_jax.simulation.status import Status
-
-Numbers = Mapping[str, jax.Array]
-Redraw = Callable[[Numbers, Generator], tuple[Numbers, Generator]]
-
-
-class Start(NamedTuple):
-    """All that a path starts from. A path's `Ending` holds what is needed to resume it."""
-
-    numbers: Numbers
-    counts: tuple[jax.Array, ...]
-    time: jax.Array
-    generator: Generator
-    max_events: jax.Array  # negative for a path that is not to run
-
-
-class Ending(NamedTuple):
-    status: jax.Array
-    n_events: jax.Array
-    culprit: jax.Array  # the reaction whose propensity was bad, or -1
-
-    @staticmethod
-    def of_no_events() -> "Ending":
-        return Ending(jnp.int32(Status.FINISHED), jnp.int64(0), jnp.int32(-1))
 
 
 class Jumping(NamedTuple):
@@ -90,7 +68,7 @@ class DirectMethod:
         passed = [target >= threshold for threshold in thresholds]
 
         n_events = state.n_events + 1
-        sound = _all([*signs, total < jnp.inf, n_events <= state.max_events])
+        sound = all_of([*signs, total < jnp.inf, n_events <= state.max_events])
         if self._may_overflow:
             sound &= self._fits(counts)
         return state._replace(
@@ -144,7 +122,7 @@ class DirectMethod:
 
     def _fits(self, counts: Sequence[jax.Array]) -> jax.Array:
         limit = self._largest_exact if self._may_overflow else self._largest_exact / 2
-        return _all(count < limit for count in counts)
+        return all_of(count < limit for count in counts)
 
 
 def _fire(passed: Sequence[jax.Array], count: jax.Array, changes: Sequence[int]) -> jax.Array:
@@ -154,7 +132,3 @@ def _fire(passed: Sequence[jax.Array], count: jax.Array, changes: Sequence[int])
         if after != before:
             result = jnp.where(beyond, count + after if after else count, result)
     return result
-
-
-def _all(conditions: Iterable[jax.Array]) -> jax.Array:
-    return functools.reduce(operator.and_, conditions, jnp.asarray(True))

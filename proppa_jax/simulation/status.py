@@ -13,6 +13,7 @@ class Status(IntEnum):
     UNSETTLED = 6
     SOLVER_FAILED = 7
     NO_HIDDEN_PATH = 8
+    BAD_EVENT = 9
 
     @property
     def reason(self) -> str:
@@ -33,4 +34,5 @@ _REASONS = {
     ),
     Status.SOLVER_FAILED: "could not be solved (pj.moments says why)",
     Status.NO_HIDDEN_PATH: "had parameters under which the data are impossible, or cannot be scored",
+    Status.BAD_EVENT: "was given a count below zero, past a bound or undefined, or an undefined time,",
 }

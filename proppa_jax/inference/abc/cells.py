@@ -13,8 +13,8 @@ from proppa_jax.network.observations import Observations
 from proppa_jax.simulation import uncertainty
 from proppa_jax.simulation.generator import path_seeds
 from proppa_jax.simulation.observers import Recorder
+from proppa_jax.simulation.rule import Ending
 from proppa_jax.simulation.sampler import Options, PathSampler
-from proppa_jax.simulation.ssa import Ending
 
 # A trial simulates this many cells at a time, which bounds memory and lets a failure spare the rest.
 _CHUNK = 256

@@ -13,8 +13,8 @@ from proppa_jax.network.observations import Observations
 from proppa_jax.simulation import uncertainty
 from proppa_jax.simulation.generator import path_seeds
 from proppa_jax.simulation.observers import DistanceMeter, Gap, Recorder
+from proppa_jax.simulation.rule import Ending
 from proppa_jax.simulation.sampler import Options, Outcome, PathSampler
-from proppa_jax.simulation.ssa import Ending
 
 Params = Mapping[str, jax.Array]
 

@@ -16,7 +16,7 @@ from proppa_jax.inference.progress import Bar
 from proppa_jax.inference.space import Space
 from proppa_jax.simulation.failures import failure_text
 from proppa_jax.simulation.generator import path_seeds, scramble
-from proppa_jax.simulation.ssa import Ending
+from proppa_jax.simulation.rule import Ending
 from proppa_jax.simulation.status import Status
 
 _AT_THE_CAP = (Status.EVENT_BUDGET, Status.UNSETTLED)

@@ -1,0 +1,65 @@
+"""What every step rule offers. A rule is plain `jax.numpy` on one path's scalars."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from proppa_jax.simulation.generator import Generator
+from proppa_jax.simulation.status import Status
+
+Numbers = Mapping[str, jax.Array]
+Redraw = Callable[[Numbers, Generator], tuple[Numbers, Generator]]
+
+
+class Start(NamedTuple):
+    """All that a path starts from."""
+
+    numbers: Numbers  # with the `variable_name` of each number that events change
+    counts: tuple[jax.Array, ...]
+    time: jax.Array  # below 0 for a burn-in, during which laws read the time as 0
+    generator: Generator
+    max_events: jax.Array  # negative for a path that is not to run
+
+
+class Ending(NamedTuple):
+    status: jax.Array
+    n_events: jax.Array
+    culprit: jax.Array  # the reaction whose propensity was bad, the event that failed, or -1
+
+    @staticmethod
+    def of_no_events() -> "Ending":
+        return Ending(jnp.int32(Status.FINISHED), jnp.int64(0), jnp.int32(-1))
+
+
+class StepRule(Protocol):
+    """A rule knows reactions, and laws that read time. `Eventful` adds the model's events to any rule."""
+
+    reads: set[str]  # the names that the laws read
+
+    def begin(self, start: Start) -> Any: ...
+
+    def step(self, state: Any, until: jax.Array) -> Any:
+        """Move a path that is not `due`."""
+
+    def due(self, state: Any, until: jax.Array) -> jax.Array:
+        """Whether `values` are those at the time `until`, or the path has failed."""
+
+    def failed(self, state: Any) -> jax.Array: ...
+
+    def values(self, state: Any) -> dict[str, jax.Array]:
+        """What expressions can read: the numbers and the network's `entries`."""
+
+    def resume(self, state: Any, time: jax.Array, changes: Numbers) -> Any:
+        """Go on from `time`, at which the path is due, with new values for some species and numbers."""
+
+    def restart_tallies(self, state: Any) -> Any: ...
+
+    def finish(self, state: Any) -> Ending: ...
+
+
+def all_of(conditions: Iterable[jax.Array]) -> jax.Array:
+    return functools.reduce(operator.and_, conditions, jnp.asarray(True))
