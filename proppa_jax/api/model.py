@@ -1,7 +1,7 @@
 """Models, from a file, from text or from Python."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,7 +14,7 @@ from proppa_jax.formats.description import Description
 from proppa_jax.formats.settings import Settings
 from proppa_jax.formats.source import Place, Source, read_source, source_of
 from proppa_jax.network.network import Network
-from proppa_jax.network.printing import expression_text, prior_text, reaction_text
+from proppa_jax.network.printing import event_text, expression_text, prior_text, reaction_text
 
 _MOST_LISTED = 12
 
@@ -31,6 +31,10 @@ class Model:
         measures: The noise on a column, or on a tuple of them: `{"prey": "Gaussian(X, s)"}`.
         obs_noise: The variance of Gaussian noise on every column that has no measure.
         start: With "stationary", time 0 finds the process in the law that the initial state settles to.
+        events: Statements such as `["at 5 : k = k / 2", "when X > 30 : X = 0"]`.
+        inputs: Tables over time, each `(times, values)` or a pandas Series indexed by time. They are
+            interpolated linearly; `(times, values, "step")` or `(series, "step")` holds each value instead.
+        bounds: The least and the most of a species: `{"X": (0, 100)}`.
     """
 
     network: Network
@@ -47,6 +51,9 @@ class Model:
         measures: Mapping[Any, str] | None = None,
         obs_noise: float | None = None,
         start: str = "initial",
+        events: Sequence[str] | None = None,
+        inputs: Mapping[str, Any] | None = None,
+        bounds: Mapping[str, tuple[Any, Any]] | None = None,
     ) -> None:
         description = describe(
             obs_noise,
@@ -56,6 +63,9 @@ class Model:
             parameters=parameters,
             observables=observables,
             measures=measures,
+            events=events,
+            inputs=inputs,
+            bounds=bounds,
         )
         self._build(description, ())
 
@@ -73,7 +83,7 @@ class Model:
 
     @property
     def species(self) -> tuple[str, ...]:
-        return self.network.species
+        return self.network.amounts
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -107,13 +117,15 @@ class Model:
     def __repr__(self) -> str:
         network = self.network
         sections = {
-            "species": list(network.species),
+            "species": list(network.amounts),
             "reactions": [
                 f"{reaction.name}: {reaction_text(reaction)} at {expression_text(reaction.law)}"
                 for reaction in network.reactions
             ],
             "priors": [f"{name} = {prior_text(prior)}" for name, prior in network.priors.items()],
             "constants": [f"{name} = {value:g}" for name, value in network.constants.items()],
+            "events": [event_text(event) for event in network.events],
+            "inputs": [table.label for table in network.inputs],
             "observables": list(network.observables),
             "measures": list(network.measured),
             "start": ["stationary"] if network.stationary else [],
@@ -122,7 +134,7 @@ class Model:
         for title, entries in sections.items():
             hidden = len(entries) - _MOST_LISTED
             shown = [*entries[:_MOST_LISTED], f"and {hidden} more"] if hidden > 0 else entries
-            separator = "\n" + " " * 15 if title in ("reactions", "priors") else ", "
+            separator = "\n" + " " * 15 if title in ("reactions", "priors", "events") else ", "
             lines += [f"  {title:<13}{separator.join(shown)}"] if shown else []
         return "\n".join(lines)
 

@@ -17,9 +17,10 @@ from proppa_jax.formats.syntax import Role
 from proppa_jax.formats.translation import Participant, Scope
 from proppa_jax.network import priors
 from proppa_jax.network.checks import plain_factors
-from proppa_jax.network.expressions import TIME, Expr, evaluate, names_in, tally_name
-from proppa_jax.network.network import Measure, Network, Random, Reaction
-from proppa_jax.network.printing import prior_text
+from proppa_jax.network.expressions import TIME, Expr, evaluate, names_in, symbol, tally_name
+from proppa_jax.network.functions import table
+from proppa_jax.network.network import Event, Measure, Network, Random, Reaction
+from proppa_jax.network.printing import condition_text, expression_text, prior_text
 
 # How far arithmetic on constants may leave a number from the whole number that was meant.
 _ROUNDING = 1e-9
@@ -75,6 +76,15 @@ class _Builder:
                     notices.append(notice)
         network = replace(
             self.outline,
+            events=tuple(map(self.event, self.description.events)),
+            bounds={
+                name: (
+                    self.bound(entry.lower, f"the bounds of {name}") if entry.lower else 0.0,
+                    self.bound(entry.upper, f"the bounds of {name}") if entry.upper else math.inf,
+                )
+                for name, entry in self.description.bounds.items()
+            },
+            deterministic=self.description.deterministic,
             reactions=reactions,
             initial={name: self.initial(self.composition.populations[name]) for name in self.species},
             priors=uncertain,
@@ -84,6 +94,14 @@ class _Builder:
             stationary=self.description.stationary,
         )
         return Built(network, tuple(notices))
+
+    def event(self, event: syntax.Event) -> Event:
+        assignments = {target.name: self.scope.translate(value) for target, value in event.assignments}
+        if event.keyword == "at":
+            time = self.scope.translate(event.trigger)
+            return Event(f"at {expression_text(time)}", assignments, time=time)
+        condition = self.scope.condition(event.trigger)
+        return Event(f"when {condition_text(condition)}", assignments, None, condition, event.initially)
 
     def check_behaviours(self) -> None:
         laws, used = self.description.laws, set()
@@ -110,9 +128,11 @@ class _Builder:
         constants, definitions = {}, {}
         written = self.description.definitions
         for name, definition in written.items():
-            if definition.observable or not _is_distribution(definition.value):
+            if isinstance(rows := definition.value, syntax.Table):
+                definitions[name] = table(name, rows.times, rows.levels, rows.is_linear)(symbol(TIME))
+            elif definition.observable or not _is_distribution(definition.value):
                 expression = self.scope.translate(definition.value)
-                if definition.observable or expression.free_symbols:
+                if definition.observable or definition.is_amount or expression.free_symbols:
                     definitions[name] = expression
                 else:
                     constants[name] = float(expression)
@@ -124,8 +144,11 @@ class _Builder:
             raise written[cycle[0]].place.error(
                 f"'{cycle[0]}' is defined in terms of itself: {' -> '.join(cycle)}. Break the cycle."
             ) from None
+        ruled = {name for name, definition in written.items() if definition.is_amount}
+        amounts = ruled.union(self.species)
         return Network(
             species=self.species,
+            listing=tuple(name for name in self.scope.names if name in amounts) if ruled else (),
             reactions=(),
             initial={},
             constants=constants,
@@ -161,7 +184,6 @@ class _Builder:
         for name, group in self.variants[law.name].items():
             participants = [entry for species in group for entry in self.participate(species, law.name)]
             propensity = replace(self.scope, participants=participants).translate(law.value)
-            self.refuse_reading(propensity, [TIME], law.place, "A law that reads time is not supported yet.")
             self.refuse_reading(
                 propensity,
                 self.tallies,

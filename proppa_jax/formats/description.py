@@ -1,6 +1,6 @@
 """A model's statements, sorted by kind. Later text replaces its namesakes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
@@ -8,6 +8,7 @@ from typing import TypeVar
 from proppa_jax.errors import ProppaError, suggestion
 from proppa_jax.formats import syntax
 from proppa_jax.formats.configuration import Configuration, parse_configuration
+from proppa_jax.formats.inputs import read_table
 from proppa_jax.formats.parser import parse_statements
 from proppa_jax.formats.settings import Settings
 from proppa_jax.formats.source import Place, Source, read_source
@@ -22,7 +23,7 @@ METHODS = (
 )
 _STARTS = ("initial", "stationary")
 
-_Named = TypeVar("_Named", bound=syntax.Definition | syntax.Species | syntax.Law | syntax.Part)
+_Named = TypeVar("_Named", bound=syntax.Definition | syntax.Species | syntax.Law | syntax.Part | syntax.Bounds)
 _Statement = TypeVar("_Statement")
 
 
@@ -37,6 +38,9 @@ class Description:
     # One for each text that had an initial state, oldest first.
     systems: tuple[syntax.System, ...] = ()
     measures: tuple[syntax.Measurement, ...] = ()
+    events: tuple[syntax.Event, ...] = ()
+    bounds: Mapping[str, syntax.Bounds] = field(default_factory=dict)
+    deterministic: str | None = None
     data: tuple[Path, ...] = ()
     snapshots: tuple[Path, ...] = ()
     stationary: bool = False
@@ -55,7 +59,7 @@ class Description:
         return self.with_statements(parse_statements(source, known=[*self.names, *self.laws, *self.parts]))
 
     def with_statements(self, statements: Sequence[syntax.Node]) -> "Description":
-        named = [entry for entry in statements if isinstance(entry, syntax.Definition | syntax.Species)]
+        named = list(self._named(statements))
         systems = _of_kind(syntax.System, statements)
         if len(systems) > 1:
             raise systems[1].place.error(
@@ -66,10 +70,25 @@ class Description:
             names={**self.names, **_by_name(named, "The name")},
             laws={**self.laws, **_by_name(_of_kind(syntax.Law, statements), "The law of")},
             parts={**self.parts, **_by_name(_of_kind(syntax.Part, statements), "The part")},
+            events=(*self.events, *_of_kind(syntax.Event, statements)),
+            bounds={**self.bounds, **_by_name(_of_kind(syntax.Bounds, statements), "The range of")},
             systems=(*self.systems, *systems),
             measures=_with_measures(self.measures, _of_kind(syntax.Measurement, statements)),
         )
         return extended._with_directives(_of_kind(syntax.Directive, statements))
+
+    def _named(self, statements: Sequence[syntax.Node]) -> Iterator[syntax.Definition | syntax.Species]:
+        here = (entry.name for entry in statements if isinstance(entry, syntax.Definition | syntax.Species))
+        defined = {*self.names, *here}
+        for entry in statements:
+            match entry:
+                case syntax.Definition(value=syntax.TableCall() as call):
+                    yield replace(entry, value=read_table(call, entry.name, self.folder))
+                case syntax.Definition() | syntax.Species():
+                    yield entry
+                case syntax.Bounds(name=name) if name not in defined:
+                    defined.add(name)
+                    yield syntax.Species(entry.place, name, ())
 
     def _with_directives(self, directives: Sequence[syntax.Directive]) -> "Description":
         def with_files(keyword: str, old: tuple[Path, ...]) -> tuple[Path, ...]:
@@ -81,6 +100,8 @@ class Description:
         )
         if line := _only("start", directives):
             result = replace(result, stationary=is_stationary(line.argument, line.place))
+        if line := _only("deterministic", directives):
+            result = replace(result, deterministic=line.argument)
         if line := _only("infer", directives):
             if line.argument.lower() not in METHODS:
                 raise line.place.error(

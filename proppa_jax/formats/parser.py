@@ -10,12 +10,16 @@ from lark import Lark, Token, UnexpectedInput, v_args
 from lark.exceptions import VisitError
 from lark.visitors import Transformer_NonRecursive
 
+from proppa_jax.errors import suggestion
 from proppa_jax.formats import syntax
 from proppa_jax.formats.source import Place, Source
 from proppa_jax.formats.syntax import Node, Role
 from proppa_jax.formats.syntax_errors import DIRECTIVES, syntax_error, unknown_statement
 
 Side = list[tuple[syntax.Name, Node]]
+Settings = tuple[tuple[syntax.Name, Node], ...]
+
+NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 
 _INNER_COLON = "\u2236"
 # What word processors put in place of ASCII, one character for one, so that columns hold.
@@ -23,19 +27,32 @@ _PLAIN = str.maketrans("\u2212\u2018\u2019\u201c\u201d", "-''\"\"")
 _ROLES = {role.value: role for role in Role} | dict(zip("↓↑⊕⊖⊙", Role, strict=True))
 _JOINED_NAME = re.compile(r"\b([^\W\d]\w*(?::\w+)+)\s*(?:=|::=|~|<<|>>|[↓↑⊕⊖⊙]|\(\s*[-+.]\s*\)|:(?!\w))")
 _JOINED_REACTION = re.compile(r"[=+]\s*\(\s*([^\W\d]\w*(?::\w+)+)\s*,")
+_COMMENT = re.compile(r"//[^\n]*|/\*[\s\S]*?\*/")
+# The colon of `at t1:X = 0` and of `species A:upper = 9` joins nothing.
+_WITH_SETTINGS = re.compile(
+    r"(?:^|(?<=[;\])]))\s*(?:at|when)(?:\s+[\w.]|\s*[-+(!])[^;]*|:(?:upper|lower|size|type)\s*="
+)
+_COMPARISONS = {"≤": "<=", "≥": ">=", "≠": "!="}
+_DIRECTIVE = re.compile(r"""(\w+)\s*\((.*?)(?:,\s*(\w+)\s*=([^"']*))?\)""", re.DOTALL)
 
 
 def parse_statements(source: Source, known: Collection[str] = ()) -> list[Node]:
     """`known` holds the names that are defined elsewhere, which matter only if they have a colon."""
     if source.text.lstrip().startswith(("<?xml", "<sbml")):
         raise Place(source).error("SBML is not supported yet. Write the model in ProPPA or Bio-PEPA.")
-    defined = _JOINED_NAME.findall(source.text) + _JOINED_REACTION.findall(source.text)
+    defining = _WITH_SETTINGS.sub(" ", _COMMENT.sub(" ", source.text))
+    defined = _JOINED_NAME.findall(defining) + _JOINED_REACTION.findall(defining)
     return _parse(source, "model", [*known, *defined])
 
 
 def parse_value(source: Source, known: Collection[str]) -> Node:
     """An expression or a distribution."""
     return _parse(source, "value", known)
+
+
+def parse_event(source: Source, known: Collection[str]) -> Node:
+    """An `at` or `when` statement, without its semicolon."""
+    return _parse(source, "event", known)
 
 
 def parse_equation(source: Source, known: Collection[str]) -> tuple[Side, Side]:
@@ -46,7 +63,7 @@ def parse_equation(source: Source, known: Collection[str]) -> tuple[Side, Side]:
 @functools.cache
 def _grammar() -> Lark:
     text = files("proppa_jax.formats").joinpath("grammar.lark").read_text(encoding="utf-8")
-    return Lark(text, parser="lalr", start=["model", "value", "equation"])
+    return Lark(text, parser="lalr", start=["model", "value", "equation", "event"])
 
 
 def _parse(source: Source, start: str, known: Collection[str]) -> Any:
@@ -78,6 +95,11 @@ def _text(token: Token) -> str:
     return token.replace(_INNER_COLON, ":")
 
 
+def _unquoted(text: str) -> str:
+    text = text.strip()
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+
+
 @v_args(inline=True)
 class _Nodes(Transformer_NonRecursive):
     """One method for each rule of the grammar."""
@@ -106,11 +128,58 @@ class _Nodes(Transformer_NonRecursive):
         return syntax.Measurement(columns[0].place, columns, noise)
 
     def directive(self, token: Token) -> Node:
-        keyword, _, rest = _text(token).partition("(")
-        argument = rest[:-1].strip().strip("'\"")
-        if not argument:
-            raise self._at(token).error(f"Write {DIRECTIVES[keyword.strip()]}")
-        return syntax.Directive(self._at(token), keyword.strip(), argument)
+        place, parts = self._at(token), _DIRECTIVE.fullmatch(_text(token))
+        assert parts is not None
+        keyword, argument, option, setting = parts[1], _unquoted(parts[2]), parts[3], parts[4]
+        if not argument or (option and keyword != "import"):
+            raise place.error(f"Write {DIRECTIVES[keyword]}")
+        if not option:
+            return syntax.Directive(place, keyword, argument)
+        if option != "molecules_per_unit" or not re.fullmatch(NUMBER, setting.strip()):
+            raise place.error("The one option is a number, as in import(model.xml, molecules_per_unit = 600);")
+        return syntax.Directive(place, keyword, argument, float(setting))
+
+    def input(self, name: Token, call: Token) -> Node:
+        function, _, rest = _text(call).partition("(")
+        value = syntax.TableCall(self._at(call), function.strip(), _unquoted(rest[:-1]))
+        return syntax.Definition(self._at(name), _text(name), value)
+
+    def rule(self, name: Token, value: Node) -> Node:
+        return syntax.Definition(self._at(name), _text(name), value, is_amount=True)
+
+    def declaration(self, name: Token, settings: Settings | None) -> Node:
+        if settings is None:
+            return syntax.Species(self._at(name), _text(name), ())
+        given = _by_key(settings, ("lower", "upper"))
+        return syntax.Bounds(self._at(name), _text(name), given.get("lower"), given.get("upper"))
+
+    def timed_event(self, keyword: Token, time: Node, assignments: Settings) -> Node:
+        return syntax.Event(self._at(keyword), "at", time, assignments)
+
+    def event(self, keyword: Token, initially: Token | None, condition: Node, assignments: Settings) -> Node:
+        return syntax.Event(self._at(keyword), "when", condition, assignments, initially is not None)
+
+    def settings(self, *settings: tuple[syntax.Name, Node]) -> Settings:
+        return settings
+
+    def setting(self, name: Token, value: Node) -> tuple[syntax.Name, Node]:
+        return self.name(name), value
+
+    def condition(self, *children: Any) -> Node:
+        return syntax.Logic(children[0].place, children[1][0], children[::2])
+
+    conjunction = condition
+
+    def negation(self, *children: Any) -> Node:
+        *signs, operand = children
+        for _ in range(2 - len(signs) % 2):
+            operand = syntax.Logic(self._at(signs[0]), "!", (operand,))
+        return operand
+
+    def comparison(self, left: Node, operator: Token, right: Node, *rest: Any) -> Node:
+        if rest:
+            raise self._at(rest[0]).error("Comparisons do not chain. Write a < b & b < c.")
+        return syntax.Comparison(left.place, left, _COMPARISONS.get(operator, operator.value), right)
 
     def species(self, name: Token, *behaviours: tuple[syntax.Behaviour, Token | None]) -> Node:
         for _, successor in behaviours:
@@ -198,6 +267,16 @@ class _Nodes(Transformer_NonRecursive):
 
     def term(self, coefficient: Node | None, species: Token) -> tuple[syntax.Name, Node]:
         return self.name(species), coefficient or syntax.Number(self._at(species), 1.0)
+
+
+def _by_key(settings: Settings, keys: Collection[str]) -> dict[str, Node]:
+    found: dict[str, Node] = {}
+    for key, value in settings:
+        if key.name not in keys:
+            raise key.place.error(f"Unknown setting '{key.name}'. {suggestion(key.name, keys)}")
+        if found.setdefault(key.name, value) is not value:
+            raise key.place.error(f"'{key.name}' is set twice. Remove one.")
+    return found
 
 
 def _plain(children: tuple) -> tuple:

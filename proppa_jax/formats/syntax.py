@@ -65,6 +65,38 @@ class Given(Node):
     distribution: Distribution
 
 
+@dataclass(frozen=True)
+class Comparison(Node):
+    left: Node
+    operator: str
+    right: Node
+
+
+@dataclass(frozen=True)
+class Logic(Node):
+    """Conditions joined by `&` or `|`, or one after `!`."""
+
+    operator: str
+    operands: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Table(Node):
+    """The value of an input. Its times increase."""
+
+    times: tuple[float, ...]
+    levels: tuple[float, ...]
+    is_linear: bool
+
+
+@dataclass(frozen=True)
+class TableCall(Node):
+    """`linear(...)` or `step(...)`, before its path or its rows are read."""
+
+    function: str
+    argument: str
+
+
 class Role(Enum):
     REACTANT = "<<"
     PRODUCT = ">>"
@@ -101,6 +133,25 @@ class Definition(Node):
     name: str
     value: Node
     observable: bool = False
+    # Whether results list it among the species.
+    is_amount: bool = False
+
+
+@dataclass(frozen=True)
+class Bounds(Node):
+    name: str
+    lower: Node | None
+    upper: Node | None
+
+
+@dataclass(frozen=True)
+class Event(Node):
+    """`keyword` is `at`, whose trigger is a time, or `when`, whose trigger is a condition."""
+
+    keyword: str
+    trigger: Node
+    assignments: tuple[tuple[Name, Node], ...]
+    initially: bool = False
 
 
 @dataclass(frozen=True)
@@ -138,3 +189,4 @@ class Directive(Node):
 
     keyword: str
     argument: str
+    molecules_per_unit: float | None = None

@@ -14,23 +14,25 @@ DIRECTIVES = {
     "start": "start(stationary);",
     "infer": "infer(abc);",
     "configure": "configure(settings);",
+    "import": "import(model.xml);",
+    "deterministic": 'deterministic("why its amounts are not counts");',
 }
 _STATEMENTS = {
     "kineticLawOf": "kineticLawOf decay : k * X;",
     "observable": "observable Total = A + B;",
     "measure": "measure y ~ Gaussian(X, 1);",
+    "at": "at 5 : X = 0, k = 2;",
+    "when": "when X > 30 : X = 0;",
+    "input": "input u = linear(table.csv);",
+    "species": "species A : upper = 100, lower = 0;",
     **DIRECTIVES,
 }
 _UNSUPPORTED = {
-    "at": "A timed event ('at')",
-    "when": "A triggered event ('when')",
-    "input": "A covariate ('input')",
     "property": "A temporal property ('property')",
-    "import": "Importing a model ('import')",
     "location": "A location ('location')",
     "compartment": "A location ('compartment')",
-    "species": "Setting bounds ('species')",
 }
+MISPLACED_CONDITION = "A condition stands only after 'when' and first in if(a > b, 1, 0)."
 _TERMINALS = {
     "SEMICOLON": "';'",
     "RPAR": "')'",
@@ -124,7 +126,7 @@ def _way_forward(before: str, rest: str, read: Sequence[Token], accepted: Collec
         if re.match(r"[\w(]", rest):
             return "An operator is missing: a product is written 2 * X."
         if re.match(r"[<>]=?(?![<>*])|[=!]=", rest):
-            return "Expressions have no comparisons: H(a - b) is 1 where a > b, else 0."
+            return MISPLACED_CONDITION
     if "EQUAL" in accepted and rest.startswith(":"):
         return f"A law has the form '{_STATEMENTS['kineticLawOf']}'"
     if "$END" in accepted and (not read or read[-1].type == "SEMICOLON"):

@@ -10,7 +10,9 @@ import sympy
 from proppa_jax.errors import suggestion
 from proppa_jax.formats import syntax
 from proppa_jax.formats.syntax import Role
+from proppa_jax.formats.syntax_errors import MISPLACED_CONDITION
 from proppa_jax.network.expressions import TIME, Expr, as_written, evaluate, symbol, tally_name
+from proppa_jax.network.functions import Above, AtLeast, Both, Condition, Either, Equals, If, Initially, Not
 from proppa_jax.network.priors import FAMILIES
 
 # SymPy and JAX both recurse over an expression, with several frames a level.
@@ -29,7 +31,9 @@ _UNARY = {
     "cos": sympy.cos,
 }
 _EXTREMES = {"min": sympy.Min, "max": sympy.Max}
-_ARITIES = dict.fromkeys([*_UNARY, "sqrt", "H", "heaviside", "count", "fMA"], 1) | {"pow": 2, "fMM": 2}
+_ARITIES = dict.fromkeys([*_UNARY, "sqrt", "H", "heaviside", "count", "initial", "fMA"], 1)
+_ARITIES |= {"pow": 2, "fMM": 2, "if": 3}
+_COMPARISONS = {">": Above, ">=": AtLeast, "<": Above, "<=": AtLeast, "==": Equals, "!=": Equals}
 
 
 @dataclass(frozen=True)
@@ -52,11 +56,26 @@ class Scope:
         with as_written():
             return self._translate(node, 0)
 
+    def condition(self, node: syntax.Node) -> Expr:
+        with as_written():
+            return self._condition(node, 0)
+
+    def _condition(self, node: syntax.Node, depth: int) -> Expr:
+        _check_depth(node, depth)
+        match node:
+            case syntax.Comparison(left=left, operator=operator, right=right):
+                sides = [self._translate(side, depth + 1) for side in (left, right)]
+                test = _decided(_COMPARISONS[operator], *(sides[::-1] if "<" in operator else sides))
+                return _decided(Not, test) if operator == "!=" else test
+            case syntax.Logic(operator="!", operands=(operand,)):
+                return _decided(Not, self._condition(operand, depth + 1))
+            case syntax.Logic(operator=operator, operands=operands):
+                tests = [self._condition(operand, depth + 1) for operand in operands]
+                return _joined(Both if operator == "&" else Either, tests)
+        raise node.place.error("Expected a condition, such as X > 0. A number alone is not one.")
+
     def _translate(self, node: syntax.Node, depth: int) -> Expr:
-        if depth > _DEEPEST:
-            raise node.place.error(
-                f"This nests over {_DEEPEST} levels deep. Name a part of it in a definition."
-            )
+        _check_depth(node, depth)
 
         def inner(child: syntax.Node) -> Expr:
             return self._translate(child, depth + 1)
@@ -77,6 +96,11 @@ class Scope:
                 )
             case syntax.Power(base=base, exponent=exponent):
                 result = _power(inner(base), inner(exponent), node)
+            case syntax.Call(function="if", arguments=(condition, then, otherwise)):
+                test, branches = self._condition(condition, depth + 1), (inner(then), inner(otherwise))
+                result = branches[test == 0] if test.is_Number else If(test, *branches, evaluate=False)
+            case syntax.Comparison() | syntax.Logic():
+                raise node.place.error(MISPLACED_CONDITION)
             case syntax.Call():
                 result = self._call(node, inner)
             case _:
@@ -103,6 +127,10 @@ class Scope:
         if function == "count":
             return self._count(node.arguments[0])
         arguments = [inner(argument) for argument in node.arguments]
+        if function == "initial":
+            if not isinstance(node.arguments[0], syntax.Name):
+                raise node.place.error("initial takes the name of a number, as in initial(k).")
+            return Initially(arguments[0])
         if function in ("fMA", "fMM"):
             if self.participants is None:
                 raise node.place.error(
@@ -138,7 +166,7 @@ class Scope:
             nearest = suggestion("log" if function == "ln" else function, [*_ARITIES, *_EXTREMES, *FAMILIES])
             raise node.place.error(f"Unknown function '{function}'. {nearest}")
         elif given != _ARITIES[function]:
-            wanted = "one argument" if _ARITIES[function] == 1 else "two arguments"
+            wanted = ("one argument", "two arguments", "a condition and two values")[_ARITIES[function] - 1]
             raise node.place.error(f"{function} takes {wanted}, not {given}.")
 
     def _count(self, node: syntax.Node) -> Expr:
@@ -146,6 +174,24 @@ class Scope:
         if name not in self.reactions:
             raise node.place.error(f"count takes the name of a reaction. {suggestion(name, self.reactions)}")
         return sympy.Add(*(symbol(tally_name(reaction)) for reaction in self.reactions[name]))
+
+
+def _check_depth(node: syntax.Node, depth: int) -> None:
+    if depth > _DEEPEST:
+        raise node.place.error(f"This nests over {_DEEPEST} levels deep. Name a part of it in a definition.")
+
+
+def _decided(kind: type[Condition], *arguments: Expr) -> Expr:
+    """The condition, or its value if it reads no name."""
+    if all(argument.is_Number for argument in arguments):
+        return sympy.Integer(int(kind.holds(np, *map(float, arguments))))
+    return kind(*arguments, evaluate=False)
+
+
+def _joined(kind: type[Condition], tests: Sequence[Expr]) -> Expr:
+    """A balanced tree, so that a long chain stays shallow."""
+    half = (len(tests) + 1) // 2
+    return _decided(kind, _joined(kind, tests[:half]), _joined(kind, tests[half:])) if tests[1:] else tests[0]
 
 
 def _number(value: float, node: syntax.Node) -> Expr:

@@ -7,10 +7,19 @@ import sympy
 from numpyro.distributions import Distribution
 
 from proppa_jax.network import priors
-from proppa_jax.network.expressions import TIME, Expr, as_written
-from proppa_jax.network.network import Random, Reaction
+from proppa_jax.network.expressions import TIME, Expr, as_written, variable_name
+from proppa_jax.network.functions import Above, AtLeast, Both, Condition, Either, Equals, If, Initially, Not, Table
+from proppa_jax.network.network import Event, Random, Reaction
 
-_FUNCTION_NAMES = {sympy.ceiling: "ceil", sympy.Abs: "abs", sympy.Min: "min", sympy.Max: "max"}
+_FUNCTION_NAMES = {
+    sympy.ceiling: "ceil",
+    sympy.Abs: "abs",
+    sympy.Min: "min",
+    sympy.Max: "max",
+    Initially: "initial",
+}
+# Each comparison's operator, and the one that says the same of its sides swapped.
+_OPERATORS = {Above: (">", "<"), AtLeast: (">=", "<="), Equals: ("==", None)}
 
 
 class _Binding(IntEnum):
@@ -23,6 +32,50 @@ class _Binding(IntEnum):
 def expression_text(expression: Expr) -> str:
     with as_written():
         return _text(sympy.S(expression) if isinstance(expression, int | float) else expression, _Binding.SUM)
+
+
+def condition_text(condition: Expr) -> str:
+    if isinstance(condition, Both | Either):
+        # A chain reads back as a balanced tree, so only `&` under `|` goes without parentheses.
+        parts = (
+            f"({condition_text(part)})" if isinstance(part, Either | condition.func) else condition_text(part)
+            for part in condition.args
+        )
+        return (" & " if isinstance(condition, Both) else " | ").join(parts)
+    if isinstance(condition, Not):
+        [denied] = condition.args
+        if isinstance(denied, Equals):
+            return " != ".join(map(expression_text, denied.args))
+        return f"!({condition_text(denied)})"
+    if not isinstance(condition, Condition):
+        return f"{expression_text(condition)} != 0"
+    (left, right), (operator, swapped) = condition.args, _OPERATORS[condition.func]
+    if swapped and (left.is_Number or (right.is_Symbol and right.name == TIME)):
+        left, operator, right = right, swapped, left
+    return f"{expression_text(left)} {operator} {expression_text(right)}"
+
+
+def event_text(event: Event) -> str:
+    """The statement, without its semicolon."""
+    if event.condition is None:
+        trigger = f"at {expression_text(event.time)}"
+    else:
+        trigger = f"when {'initially ' * event.fires_initially}{condition_text(event.condition)}"
+    assignments = (f"{name} = {expression_text(value)}" for name, value in event.assignments.items())
+    return f"{trigger} : {', '.join(assignments)}"
+
+
+def input_text(table: type[Table], most_rows: int | None = None) -> str:
+    """What follows `input u =`. A table that is cut to `most_rows` does not read back."""
+    rows = [f"{number_text(t)}: {number_text(v)}" for t, v in zip(table.times, table.levels, strict=True)]
+    if most_rows and len(rows) > most_rows:
+        rows[most_rows - 1 : -1] = [f"... {len(rows) - most_rows:,} more"]
+    return f"{'linear' if table.is_linear else 'step'}({', '.join(rows)})"
+
+
+def bounds_text(lower: float, upper: float) -> str:
+    """What follows `species A :`."""
+    return f"lower = {number_text(lower)}, upper = {number_text(upper)}"
 
 
 def reaction_text(reaction: Reaction) -> str:
@@ -50,6 +103,12 @@ def prior_text(distribution: Distribution) -> str:
     return f"{type(distribution).__name__}({', '.join(arguments)})"
 
 
+def name_text(name: str) -> str:
+    """A symbol's name as a model spells it."""
+    inner = name.partition("(")[2][:-1]
+    return "time" if name == TIME else inner if name == variable_name(inner) else name
+
+
 def number_text(value: float) -> str:
     """The shortest text that reads back as the same float."""
     return repr(float(value)).removesuffix(".0")
@@ -62,7 +121,14 @@ def _text(node: Expr, needed: _Binding) -> str:
 
 def _text_and_binding(node: Expr) -> tuple[str, _Binding]:
     if node.is_Symbol:
-        return "time" if node.name == TIME else node.name, _Binding.ATOM
+        return name_text(node.name), _Binding.ATOM
+    if isinstance(node, Table):
+        return node.label, _Binding.ATOM
+    if isinstance(node, Condition):
+        return f"if({condition_text(node)}, 1, 0)", _Binding.ATOM
+    if isinstance(node, If):
+        branches = ", ".join(_text(branch, _Binding.SUM) for branch in node.args[1:])
+        return f"if({condition_text(node.args[0])}, {branches})", _Binding.ATOM
     if _is_negative(node):
         return f"-{_text(-node, _Binding.PRODUCT)}", _Binding.SUM
     if node.is_Add:
