@@ -16,7 +16,8 @@ from proppa_jax.network.network import Network
 from proppa_jax.simulation.ensemble import Ensemble, Paths, jump_ensemble_for
 from proppa_jax.simulation.failures import count_failures, failure_text
 from proppa_jax.simulation.generator import seed_of
-from proppa_jax.simulation.sampler import PRECISIONS, STEP_RULES, Options
+from proppa_jax.simulation.methods import STEP_RULES
+from proppa_jax.simulation.sampler import PRECISIONS, Options
 from proppa_jax.simulation.settling import checked_burn_in
 from proppa_jax.simulation.uncertainty import check_fixed_starts, redrawn_names
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 MAX_EVENTS = 10**8
 PLANNED_METHODS = ("tau-leap", "cle", "hybrid")
+_CONTINUOUS = ("ode", "cle")  # these take fractional amounts, and have gradients
 
 
 def simulate(
@@ -40,6 +42,7 @@ def simulate(
     uncertainty: str = "once",
     executor: str = "auto",
     burn_in: float | str = "auto",
+    tolerance: float | None = None,
 ) -> "xr.Dataset":
     """Simulate paths from time 0, and record them at `times`.
 
@@ -47,13 +50,15 @@ def simulate(
         params: Values for any named numbers: one for all paths, or an array with one for each.
             An uncertain parameter that is not given is drawn from its prior.
         n_paths: By default the length of the arrays in `params`, or else 1.
-        method: "ssa" for the exact jump process, or "ode" for the rate equations.
+        method: "ssa" for the exact jump process; "tau-leap", "hybrid" or "cle" for an approximation that
+            is fast at high counts; or "ode" for the rate equations.
         seed: Path i depends only on the seed and on i. With none, the result records a fresh one.
         max_events: A path that needs more events fails.
         precision: "single" keeps counts and propensities in float32.
         uncertainty: Draw uncertain parameters "once" for each path, or, if "imprecise", after every jump.
         executor: "vector" or "xla"; "auto" takes the faster of those that can run the model here.
         burn_in: How long before time 0 a stationary start begins.
+        tolerance: How far an approximate simulator lets propensities change in a step, as a share.
 
     Returns:
         `counts` (path, time, species), `observed` (path, time, column), `params` (path, parameter),
@@ -64,15 +69,17 @@ def simulate(
         arguments.output_times(times),
         arguments.chosen_seed(seed),
     )
-    options = simulation_options(network, method, precision, uncertainty, executor, burn_in)
+    options = simulation_options(network, method, precision, uncertainty, executor, burn_in, tolerance)
+    network.require_inputs_until(grid[-1])
     params, n_paths = arguments.params_per_path(network, params, n_paths)
     max_events = arguments.whole_number("max_events", max_events, least=0)
-    if options.method in STEP_RULES:
+    if options.method not in _CONTINUOUS:
         check_fixed_starts(network, params)
     with jax.enable_x64():
         ensemble = ensemble_of(network, options, params)
         paths = ensemble.paths(seed, n_paths, params, grid, max_events)
-    attrs = {**vars(options), "executor": ensemble.executor, "max_events": max_events, **provenance(seed)}
+    chosen = {name: value for name, value in vars(options).items() if value is not None}
+    attrs = {**chosen, "executor": ensemble.executor, "max_events": max_events, **provenance(seed)}
     return labelled(network, grid, paths, attrs)
 
 
@@ -86,6 +93,7 @@ def simulator(
     uncertainty: str = "once",
     executor: str = "auto",
     burn_in: float | str = "auto",
+    tolerance: float | None = None,
 ) -> Callable[..., Paths]:
     """A pure function `run(key, params=None)` for one path, with the options of `simulate`.
 
@@ -93,15 +101,16 @@ def simulator(
     `observed` (time, column), `params`, `n_events` and `status`.
     """
     network, grid = arguments.network_of(model), arguments.output_times(times)
-    options = simulation_options(network, method, precision, uncertainty, executor, burn_in)
+    options = simulation_options(network, method, precision, uncertainty, executor, burn_in, tolerance)
+    network.require_inputs_until(grid[-1])
     budget = arguments.whole_number("max_events", max_events, least=0)
 
     def path(params: dict[str, jax.Array], key: jax.Array) -> Paths:
         return ensemble_of(network, options, params).path(seed_of(key), params, grid, budget)
 
-    if options.method in STEP_RULES:
+    if options.method not in _CONTINUOUS:
         check_fixed_starts(network, {})
-    compiled = jax.jit(path if options.method in STEP_RULES else in_both_modes(path))
+    compiled = jax.jit(in_both_modes(path) if options.method in _CONTINUOUS else path)
 
     def run(key: jax.Array, params: Mapping[str, Any] | None = None) -> Paths:
         arguments.require_x64()
@@ -113,7 +122,13 @@ def simulator(
 
 
 def simulation_options(
-    network: Network, method: str, precision: str, uncertainty: str, executor: str, burn_in: float | str
+    network: Network,
+    method: str,
+    precision: str,
+    uncertainty: str,
+    executor: str,
+    burn_in: float | str,
+    tolerance: float | None = None,
 ) -> Options:
     options = Options(
         method=arguments.choice("simulation method", method, [*STEP_RULES, "ode"], PLANNED_METHODS),
@@ -121,9 +136,21 @@ def simulation_options(
         uncertainty=arguments.choice("reading of uncertainty", uncertainty, ("once", "imprecise")),
         executor=arguments.choice("executor", executor, EXECUTORS),
         burn_in=checked_burn_in(network, burn_in),
+        tolerance=None if tolerance is None else arguments.real_number("tolerance", tolerance, 1e-9, 1),
     )
-    if options.method == "ode" and options != Options("ode"):
-        raise ProppaError("The method 'ode' has no choice of precision, uncertainty, executor or burn_in.")
+    if options.method == "ode":
+        if options != Options("ode"):
+            raise ProppaError(
+                "The method 'ode' has no choice of precision, uncertainty, executor, burn_in or tolerance."
+            )
+        return options
+    network.require_counts(options.method)
+    if options.method != "ssa":
+        network.require_timed_events(options.method)
+        if options.uncertainty == "imprecise":
+            raise ProppaError("Imprecise parameters change at every jump, so only the method 'ssa' has them.")
+    elif tolerance is not None:
+        raise ProppaError("The method 'ssa' is exact, so it has no tolerance.")
     return options
 
 
@@ -145,7 +172,7 @@ def labelled(
     _report(network, paths, attrs["max_events"])
     n_paths, each = paths.status.shape[-1], ("series", "path") if series else ("path",)
     values = np.stack(list(paths.params.values()), axis=1) if paths.params else np.empty((n_paths, 0))
-    labels = {"species": network.species, "column": network.columns, "parameter": list(paths.params)}
+    labels = {"species": network.amounts, "column": network.columns, "parameter": list(paths.params)}
     labels |= {"series": series} if series else {}
     return xr.Dataset(
         {

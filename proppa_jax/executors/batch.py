@@ -25,13 +25,25 @@ Execute = Callable[[Sequence[jax.Array]], list[jax.Array]]
 class Runner:
     """A program as a pure function of one path. Under any nest of `vmap`s it becomes one batch.
 
-    `inputs` and `cells` are examples of one path's inputs and one row's cells.
+    `inputs` and `cells` are examples of one path's inputs and one row's cells. If `differentiable`, the
+    XLA executor gives forward derivatives.
     """
 
-    def __init__(self, program: Program, inputs: Tree, cells: Tree, executor: str = "auto") -> None:
+    def __init__(
+        self,
+        program: Program,
+        inputs: Tree,
+        cells: Tree,
+        executor: str = "auto",
+        differentiable: bool = False,
+    ) -> None:
         self._program = trace(program, inputs, cells)
         self.executor, execute = self._choose(executor)
-        self._execute = _batchable(execute)
+        guarded = jax.custom_jvp(_batchable(execute))
+        guarded.defjvp(
+            partial(jax.jvp, partial(xla.execute, self._program)) if differentiable else _refuse_gradient
+        )
+        self._execute = jax.jit(guarded)
 
     def __call__(self, inputs: Tree, times: jax.Array, cells: Tree) -> tuple[list[jax.Array], Tree]:
         """The groups of records, each (row, member), and what `finish` returned."""
@@ -88,12 +100,11 @@ def _batchable(execute: Execute) -> Execute:
             outputs
         )
 
-    guarded = jax.custom_jvp(batched)
+    return batched
 
-    @guarded.defjvp
-    def refuse(primals: Any, tangents: Any) -> Any:
-        raise ProppaError(
-            "A simulated jump path has no gradient. Wrap its parameters in jax.lax.stop_gradient."
-        )
 
-    return jax.jit(guarded)
+def _refuse_gradient(primals: Any, tangents: Any) -> Any:
+    raise ProppaError(
+        "A simulated jump path has no gradient. "
+        "Use method='cle', or wrap its parameters in jax.lax.stop_gradient."
+    )

@@ -1,13 +1,14 @@
 """The checked, symbolic form of a model."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import ModuleType
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import sympy
 from numpyro.distributions import Distribution
 
 from proppa_jax.errors import ProppaError
@@ -124,8 +125,12 @@ class Network:
     @cached_property
     def stoichiometry(self) -> np.ndarray:
         """The net changes, with axes (reaction, species)."""
-        changes = [[reaction.change(name) for name in self.species] for reaction in self.reactions]
-        return np.array(changes, dtype=np.int64).reshape(len(self.reactions), len(self.species))
+        places = {name: place for place, name in enumerate(self.species)}
+        changes = np.zeros((len(self.reactions), len(places)), np.int64)
+        for row, reaction in zip(changes, self.reactions, strict=True):
+            for name in (*reaction.reactants, *reaction.products):
+                row[places[name]] = reaction.change(name)
+        return changes
 
     @cached_property
     def dynamic(self) -> frozenset[str]:
@@ -168,12 +173,30 @@ class Network:
         """What a path's state holds: the species, then a tally for each counted reaction."""
         return (*self.species, *(tally_name(reaction.name) for reaction in self.counted))
 
+    @cached_property
+    def changes(self) -> np.ndarray:
+        """What each reaction adds to each of the `entries`, with axes (reaction, entry)."""
+        fired = [[reaction is counted for counted in self.counted] for reaction in self.reactions]
+        return np.hstack(
+            [self.stoichiometry, np.array(fired, np.int64).reshape(len(fired), len(self.counted))]
+        )
+
+    @cached_property
+    def held(self) -> "Network":
+        """The same with the time held at 0, and so with no events."""
+        before = replace(self, events=())
+        laws = (substituted(before.expanded(each.law), {TIME: sympy.S.Zero}) for each in self.reactions)
+        reactions = tuple(replace(each, law=law) for each, law in zip(self.reactions, laws, strict=True))
+        return replace(before, reactions=reactions) if self.events or self.laws_read_time else self
+
     def sources(self, *names: str, given: Collection[str] = ()) -> set[str]:
         """The names, and all that they read through definitions other than the `given` ones."""
-        found = set(names)
-        for name, definition in reversed(list(self.definitions.items())):
-            if name in found and name not in given:
-                found |= names_in(definition)
+        found, waiting = set(), list(names)
+        while waiting:
+            name = waiting.pop()
+            if name not in found and name in self.definitions and name not in given:
+                waiting += names_in(self.definitions[name])
+            found.add(name)
         return found
 
     def expanded(self, expression: Expr) -> Expr:

@@ -28,7 +28,7 @@ class Paths:
     params: dict[str, Any]  # the uncertain and the given
     status: Any
     n_events: Any
-    culprit: Any  # the reaction with a bad propensity, or -1
+    culprit: Any  # the reaction or event at fault, or -1
     plain: tuple[int, ...] = field(metadata={"static": True})  # the species that are columns as they stand
 
     @property
@@ -46,10 +46,9 @@ class Ensemble(ABC):
 
     def __init__(self, network: Network) -> None:
         self._network = network
-        plain = (
-            [] if network.obs_noise else [name for name in network.species if name not in network.measured]
-        )
-        self._plain = tuple(map(network.species.index, plain))
+        read = {*network.measured, *network.observables, *(network.amounts if network.obs_noise else ())}
+        self._plain = tuple(place for place, name in enumerate(network.amounts) if name not in read)
+        plain = set(network.amounts) - read
         self._read_columns = [name for name in network.columns if name not in plain]
         self._compiled_batch = Compiled(self._batch)
 
@@ -66,7 +65,7 @@ class Ensemble(ABC):
         max_events: int,
     ) -> Paths:
         """Paths as NumPy arrays. A parameter is a scalar, or has a value for each path."""
-        bytes_per_path = 8 * len(times) * (len(self._network.species) + len(self._network.columns))
+        bytes_per_path = 8 * len(times) * (len(self._network.amounts) + len(self._network.columns))
         size = batch_size(n_paths, bytes_per_path + self._scratch_bytes)
         varying = {name: value for name, value in params.items() if value.ndim}
         numbers: dict[str, Any] = {**self._network.constants, **params}
@@ -109,7 +108,7 @@ class JumpEnsemble(Ensemble):
         super().__init__(network)
         self._redrawn = redrawn
         self._sampler = PathSampler(
-            network, Recorder(network, network.species, self._read_columns), options, redrawn
+            network, Recorder(network, network.amounts, self._read_columns), options, redrawn
         )
         self.executor, self._scratch_bytes = self._sampler.executor, self._sampler.scratch_bytes
 

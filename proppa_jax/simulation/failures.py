@@ -18,13 +18,13 @@ def count_failures(
     reasons: Counter[str] = Counter()
     kinds, counts = np.unique(_N_CODES * (culprit[failed] + 1) + status[failed], return_counts=True)
     for kind, count in zip(kinds.tolist(), counts.tolist(), strict=True):
-        reaction, code = divmod(kind, _N_CODES)
+        place, code = divmod(kind, _N_CODES)
         reason = Status(code).reason.format(max_events=max_events)
-        reasons[
-            f"{reason} in reaction '{network.reactions[reaction - 1].name}'"
-            if network and reaction
-            else reason
-        ] += count
+        if network and place and code == Status.BAD_EVENT:
+            reason += f" in '{network.events[place - 1].label}'"
+        elif network and place:
+            reason += f" in reaction '{network.reactions[place - 1].name}'"
+        reasons[reason] += count
     return reasons
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import sympy
 
 from proppa_jax.network.expressions import TIME, Expr, as_written, evaluate, names_in, symbol
+from proppa_jax.network.intervals import Interval, enclose
 from proppa_jax.network.network import Network, Reaction
 
 # Proving that a law vanishes by itself takes a trial for each count below the stoichiometry.
@@ -39,6 +40,13 @@ class JumpLaw:
         propensity = self.gated(rate * jnp.asarray(_product(self.shape, narrowed), dtype), values)
         # A monomial's sign is its rate's, a test that the compiler moves out of the loop.
         return propensity, (rate if self.is_monomial and not self.gates else propensity) >= 0
+
+    def enclosure(self, values: Mapping[str, Any], start: jax.Array, end: jax.Array) -> Interval:
+        """Bounds on the propensity over a span of time in which nothing fires."""
+        read = sorted(names_in(self.rate, self.shape) - {TIME})
+        doubles = {name: jnp.asarray(values[name], np.float64) for name in read}
+        ends = enclose(sympy.Mul(self.rate, self.shape, evaluate=False), doubles, start, end)
+        return Interval(*(self.gated(each, values) for each in ends))
 
     def gated(self, value: jax.Array, values: Mapping[str, Any]) -> jax.Array:
         """The value, or zero where the reaction is off."""

@@ -18,7 +18,7 @@ class ColumnReader:
     """If `continuous`, amounts come from an approximation, and may be fractional or a little below zero."""
 
     def __init__(self, network: Network, columns: Sequence[str], continuous: bool = False) -> None:
-        self._continuous = continuous
+        self.continuous = continuous
         self._columns, self._obs_noise = columns, network.obs_noise
         self._measures = [
             (measure, [network.expanded(argument) for argument in measure.noise.arguments])
@@ -46,9 +46,9 @@ class ColumnReader:
                 offsets, generator = variates.lattice_offsets(generator, base, len(centre))
                 row.update(zip(measure.columns, map(jnp.add, centre, offsets), strict=True))
                 continue
-            if self._continuous and measure.noise.family in COUNT_FAMILIES:
+            if self.continuous and measure.noise.family in COUNT_FAMILIES:
                 arguments[0] = jnp.maximum(arguments[0], 0.0)
-            if self._continuous and measure.noise.family == "Binomial":
+            if self.continuous and measure.noise.family == "Binomial":
                 uniform, generator = generator.uniform()
                 arguments[0] = jnp.floor(arguments[0] + uniform)  # a whole number with the same mean
             row[measure.columns[0]], generator = _SAMPLERS[measure.noise.family](generator, *arguments)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from proppa_jax.network.expressions import evaluate, names_in, symbol
 from proppa_jax.network.network import Network
 from proppa_jax.simulation.noise import ColumnReader
 
@@ -19,6 +20,7 @@ class Observer(Protocol):
     """Functions of one path's scalars. `memory` starts as the caller gives it, and is carried along."""
 
     columns: ColumnReader
+    reads: set[str]
     example_memory: Any
     example_cells: Any
 
@@ -31,17 +33,20 @@ class Observer(Protocol):
 
 
 class Recorder:
-    """Records the counts of some species, then some observed columns. An empty group is left out."""
+    """Records the present values of some names, then some observed columns. An empty group is left out."""
 
     example_memory = example_cells = ()
 
-    def __init__(self, network: Network, species: Sequence[str], columns: Sequence[str]) -> None:
-        self._species, self.columns = species, ColumnReader(network, columns)
+    def __init__(self, network: Network, names: Sequence[str], columns: Sequence[str]) -> None:
+        self._recorded = [network.expanded(symbol(name)) for name in names]
+        self.columns, self.reads = ColumnReader(network, columns), names_in(*self._recorded)
 
     def visit(
         self, memory: Any, values: Mapping[str, jax.Array], row: Sequence[jax.Array], cells: Any
     ) -> tuple[Any, Records, jax.Array]:
-        groups = (tuple(values[name] for name in self._species), tuple(row))
+        recorded = [jnp.asarray(evaluate(expression, values)) for expression in self._recorded]
+        dtype = functools.reduce(np.promote_types, (value.dtype for value in recorded), np.dtype(np.float32))
+        groups = (tuple(value.astype(dtype) for value in recorded), tuple(row))
         return memory, tuple(group for group in groups if group), jnp.asarray(False)
 
     def finish(self, memory: Any) -> Any:
@@ -58,7 +63,7 @@ class DistanceMeter:
     """Adds up each row's Euclidean distance from the data, and stops a path that reaches the threshold."""
 
     def __init__(self, network: Network, columns: Sequence[str]) -> None:
-        self.columns = ColumnReader(network, columns)
+        self.columns, self.reads = ColumnReader(network, columns), set[str]()
         self.example_cells = (np.float64(0),) * len(columns)
         self.example_memory = Gap(np.float64(0), np.float64(0), self.example_cells)
 

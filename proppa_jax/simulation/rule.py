@@ -34,11 +34,20 @@ class Ending(NamedTuple):
     def of_no_events() -> "Ending":
         return Ending(jnp.int32(Status.FINISHED), jnp.int64(0), jnp.int32(-1))
 
+    def unless(self, culprit: jax.Array, status: Status) -> "Ending":
+        """This ending, or a failure with that status if there is a `culprit`."""
+        return self._replace(
+            status=jnp.where(culprit >= 0, jnp.int32(status), self.status),
+            culprit=jnp.where(culprit >= 0, culprit, self.culprit),
+        )
+
 
 class StepRule(Protocol):
     """A rule knows reactions, and laws that read time. `Eventful` adds the model's events to any rule."""
 
     reads: set[str]  # the names that the laws read
+    is_continuous: bool  # whether amounts may be fractional
+    is_differentiable: bool
 
     def begin(self, start: Start) -> Any: ...
 
@@ -50,7 +59,7 @@ class StepRule(Protocol):
 
     def failed(self, state: Any) -> jax.Array: ...
 
-    def values(self, state: Any) -> dict[str, jax.Array]:
+    def values(self, state: Any) -> Numbers:
         """What expressions can read: the numbers and the network's `entries`."""
 
     def resume(self, state: Any, time: jax.Array, changes: Numbers) -> Any:
@@ -59,6 +68,24 @@ class StepRule(Protocol):
     def restart_tallies(self, state: Any) -> Any: ...
 
     def finish(self, state: Any) -> Ending: ...
+
+
+class ExactRule(StepRule, Protocol):
+    """A step fires one jump at most, and then finds the time of the next."""
+
+    def prepare(self, start: Start) -> Start:
+        """The start in the form that `begin` takes. This runs outside the executor."""
+
+    def clock(self, state: Any) -> jax.Array:
+        """The time of the next step, or NaN once the path has failed."""
+
+    def resume(self, state: Any, time: jax.Array, changes: Numbers, jumped: Any = False) -> Any:
+        """If `jumped`, the changes are a reaction's, and count as a jump."""
+
+
+def idle_budget(max_events: jax.Array) -> jax.Array:
+    """How many steps may fire no reaction, so that a path's work is bounded."""
+    return 4 * jnp.clip(max_events, 0, 2**60) + 2**20
 
 
 def all_of(conditions: Iterable[jax.Array]) -> jax.Array:

@@ -1,6 +1,7 @@
 """Join a step rule, an observer and an executor into a pure function of one path."""
 
 import functools
+from collections import ChainMap
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,19 +10,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from proppa_jax.errors import ProppaError
 from proppa_jax.executors.batch import Runner
 from proppa_jax.executors.program import Program
-from proppa_jax.network.expressions import TIME
+from proppa_jax.network.expressions import TIME, variable_name
 from proppa_jax.network.network import Network
 from proppa_jax.simulation import uncertainty
+from proppa_jax.simulation.events import Eventful
 from proppa_jax.simulation.generator import Generator, seeded
+from proppa_jax.simulation.methods import STEP_RULES
 from proppa_jax.simulation.observers import Observer
 from proppa_jax.simulation.rule import Ending, Start
 from proppa_jax.simulation.settling import Settler
-from proppa_jax.simulation.ssa import DirectMethod
 from proppa_jax.simulation.status import Status
+from proppa_jax.simulation.windows import just_after
 
-STEP_RULES = {"ssa": DirectMethod}
 PRECISIONS: dict[str, np.dtype] = {"double": np.dtype(np.float64), "single": np.dtype(np.float32)}
 
 
@@ -34,6 +37,7 @@ class Options:
     uncertainty: str = "once"
     executor: str = "auto"
     burn_in: float | str = "auto"  # how long before time 0 a stationary start begins
+    tolerance: float | None = None  # of an approximate method, if not its default
 
 
 class Outcome(NamedTuple):
@@ -56,21 +60,36 @@ class PathSampler:
     ) -> None:
         self._network, self._observer = network, observer
         redraw = functools.partial(uncertainty.redraw, network, redrawn) if redrawn else None
-        self._rule = STEP_RULES[options.method](network, PRECISIONS[options.precision], redraw)
-        reads = self._rule.reads | observer.columns.reads
-        self._numbers = [name for name in network.numbers if name in reads or redrawn]
+        for name in set(redrawn) & set(network.variables):
+            raise ProppaError(f"An event sets '{name}', so it cannot also be drawn after every jump.")
+        is_exact = options.method == "ssa"
+        rule: Any = STEP_RULES[options.method](
+            network, PRECISIONS[options.precision], redraw if is_exact else options.tolerance
+        )
+        self._prepare = rule.prepare if is_exact else lambda start: start
+        self._rule = Eventful(network, rule) if network.events else rule
+        self.is_differentiable = rule.is_differentiable
+        observer.columns.continuous = rule.is_continuous
+        reads = self._rule.reads | observer.reads | observer.columns.reads
+        self._numbers = [name for name in network.numbers if name in reads or redrawn or network.stationary]
 
         number, generator = np.float64(0), Generator(*np.zeros(2, np.uint64))  # type: ignore[arg-type]
-        start: Any = (dict.fromkeys(self._numbers, number), (number,) * len(network.species), number)
+        numbers = dict.fromkeys([*self._numbers, *map(variable_name, network.variables)], number)
+        start = Start(numbers, (number,) * len(network.species), number, generator, np.int64(0))  # type: ignore
         noise = generator if observer.columns.is_noisy else None
-        example = _Path(Start(*start, generator, np.int64(0)), observer.example_memory, noise)  # type: ignore
-        self._runner = Runner(self._program(), example, observer.example_cells, options.executor)
+        example = _Path(jax.eval_shape(self._prepare, start), observer.example_memory, noise)
+        self._runner = Runner(
+            self._program(), example, observer.example_cells, options.executor, self.is_differentiable
+        )
         self.executor = self._runner.executor
         self._burn_in, self._settler = options.burn_in, None
         if network.stationary and options.burn_in == "auto":
-            self._settler = Settler(network, self._rule, example.process, options.executor, not redrawn)
+            self._settler = Settler(network, start, options.executor, redraw)
         # What a path needs beside its inputs and records.
         self.scratch_bytes = self._settler.bytes_per_path if self._settler else 0
+        self.scratch_bytes += 8 * sum(
+            np.size(leaf) for leaf in jax.tree.leaves(example.process) if leaf.shape
+        )
 
     def __call__(
         self,
@@ -80,10 +99,16 @@ class PathSampler:
         max_events: Any,
         *,
         starts: jax.Array | None = None,
+        since: Any = None,
+        variables: Mapping[str, Any] | None = None,
         memory: Any = (),
         cells: Any = (),
     ) -> Outcome:
-        """Run one path from time 0. `starts` replaces the model's initial counts where it is not NaN."""
+        """Run one path from time 0. `starts` replaces the model's initial counts where it is not NaN.
+
+        With `since`, it goes on from that time: the events up to and at it are over, and have left
+        the numbers that they change at `variables`.
+        """
         network = self._network
         amounts = uncertainty.initial_amounts(network, numbers, seed)
         if starts is not None:
@@ -91,13 +116,16 @@ class PathSampler:
                 jnp.where(jnp.isnan(given), own, given) for given, own in zip(starts, amounts, strict=True)
             ]
         counts = tuple(
-            uncertainty.as_count(amount, uncertainty.has_fixed_start(network, species))
+            jnp.where((amount >= 0) & (amount < np.inf), amount, np.nan)
+            if self._rule.is_continuous and not self._settler
+            else uncertainty.as_count(amount, uncertainty.has_fixed_start(network, species))
             for species, amount in zip(network.species, amounts, strict=True)
         )
+        present = {variable_name(name): (variables or numbers)[name] for name in network.variables}
         start = Start(
-            numbers={name: numbers[name] for name in self._numbers},
+            numbers={**{name: numbers[name] for name in self._numbers}, **present},
             counts=counts,
-            time=jnp.float64(0),
+            time=jnp.float64(0) if since is None else just_after(jnp.float64(since)),
             generator=seeded(seed, uncertainty.JUMP_STREAM),
             max_events=max_events,
         )
@@ -106,7 +134,9 @@ class PathSampler:
         if network.stationary:
             records, (ending, result) = self._run_settled(seed, path, times, cells)
         else:
-            records, (ending, result) = self._runner(path, times, cells)
+            records, (ending, result) = self._runner(
+                path._replace(process=self._prepare(start)), times, cells
+            )
         status = jnp.where(jnp.isnan(sum(counts)), np.int32(Status.BAD_INITIAL_COUNT), ending.status)
         return Outcome(records, ending._replace(status=status), result)
 
@@ -125,7 +155,7 @@ class PathSampler:
         n_blank = int(bool(self._network.counted))
         times = jnp.pad(times, (n_blank, 0))
         cells = jax.tree.map(lambda column: jnp.pad(column, (n_blank, 0), constant_values=np.nan), cells)
-        records, (ending, result) = self._runner(path._replace(process=start), times, cells)
+        records, (ending, result) = self._runner(path._replace(process=self._prepare(start)), times, cells)
         ending = ending._replace(n_events=before.n_events + ending.n_events)
         ending = jax.tree.map(functools.partial(jnp.where, before.status == 0), ending, before)
         return [group[n_blank:] for group in records], (ending, result)
@@ -134,7 +164,7 @@ class PathSampler:
         rule, observer = self._rule, self._observer
 
         def visit(path: _Path, time: jax.Array, cells: Any) -> tuple[_Path, Any, jax.Array]:
-            values = {**rule.values(path.process), TIME: time}
+            values = ChainMap({TIME: time}, rule.values(path.process))
             row, noise = observer.columns(values, path.noise)
             memory, records, stop = observer.visit(path.memory, values, row, cells)
             process = rule.restart_tallies(path.process)

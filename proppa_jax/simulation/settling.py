@@ -24,7 +24,7 @@ from proppa_jax.simulation.extinction import Extinction
 from proppa_jax.simulation.generator import path_seeds, seeded
 from proppa_jax.simulation.kinetics import jump_laws, propensities
 from proppa_jax.simulation.relaxation import is_first_order, relaxation
-from proppa_jax.simulation.rule import Ending, Start
+from proppa_jax.simulation.rule import Ending, Redraw, Start
 from proppa_jax.simulation.ssa import DirectMethod, Jumping
 from proppa_jax.simulation.status import Status
 from proppa_jax.simulation.uncertainty import JUMP_STREAM
@@ -78,11 +78,16 @@ class _Watched(NamedTuple):
 
 
 class Settler:
-    def __init__(
-        self, network: Network, rule: DirectMethod, example: Start, executor: str, rates_are_fixed: bool
-    ) -> None:
+    def __init__(self, network: Network, example: Start, executor: str, redraw: Redraw | None) -> None:
+        for event in network.events:
+            if event.time is None:
+                raise ProppaError(
+                    f"How long a process with '{event.label}' takes to settle cannot be judged. Set burn_in."
+                )
+        network = network.held
         self._network, self._laws = network, jump_laws(network)
-        self._has_formula = rates_are_fixed and is_first_order(network, self._laws)
+        rule = DirectMethod(network, dict(enumerate(self._laws)), np.dtype(np.float64), redraw)
+        self._has_formula = not redraw and is_first_order(network, self._laws)
         self._extinction = Extinction(network, self._laws)
         # Chance correlations grow with the number of species, and more samples hold them down.
         self._lag = len(network.species) // 2 + 2

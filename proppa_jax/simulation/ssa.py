@@ -7,8 +7,8 @@ A step fires the jump that the last step chose, then chooses the next. The count
 import functools
 import itertools
 import operator
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from proppa_jax.executors.maths import log_of_normal
 from proppa_jax.network.expressions import names_in
 from proppa_jax.network.network import Network
 from proppa_jax.simulation.generator import Generator, rotate, unit_interval
-from proppa_jax.simulation.kinetics import jump_laws
+from proppa_jax.simulation.kinetics import JumpLaw
 from proppa_jax.simulation.rule import Ending, Numbers, Redraw, Start, all_of
 from proppa_jax.simulation.status import Status
 
@@ -32,30 +32,44 @@ class Jumping(NamedTuple):
     generator: Generator
     n_events: jax.Array
     max_events: jax.Array
+    redraws: jax.Array | None  # whether the next step draws the imprecise numbers again
 
 
 class DirectMethod:
-    def __init__(self, network: Network, dtype: np.dtype, redraw: Redraw | None = None) -> None:
-        self._dtype, self._redraw, self._laws = dtype, redraw, jump_laws(network)
+    """Every law and change is written out, so a step costs in proportion to the size of the network."""
+
+    is_continuous = is_differentiable = False
+
+    def __init__(
+        self, network: Network, laws: Mapping[int, JumpLaw], dtype: np.dtype, redraw: Redraw | None = None
+    ) -> None:
+        """`laws` holds those to run, by the index of their reaction."""
+        self._dtype, self._redraw, self._laws = dtype, redraw, laws
         self._n_species = len(network.species)
         self._names = network.entries
-        tallies = [[reaction is counted for reaction in network.reactions] for counted in network.counted]
-        self._changes = [*network.stoichiometry.T.tolist(), *([int(flag) for flag in row] for row in tallies)]
+        self._changes = network.changes[list(laws)].T.tolist()
         self._largest_exact = 2.0 ** (np.finfo(dtype).nmant + 1)
         # In float64, no feasible number of ordinary jumps leads from half the limit to the limit.
         self._may_overflow = dtype != np.float64 or np.abs(network.stoichiometry).max(initial=0) > 1000
-        self.reads = names_in(*(part for law in self._laws for part in (law.rate, law.shape)))
+        self.reads = names_in(*(part for law in laws.values() for part in (law.rate, law.shape)))
+
+    def prepare(self, start: Start) -> Start:
+        return start
 
     def begin(self, start: Start) -> Jumping:
         tallies = [0] * (len(self._names) - self._n_species)
         counts = tuple(jnp.asarray(count, self._dtype) for count in (*start.counts, *tallies))
         clock = jnp.where(self._fits(counts) & (start.max_events >= 0), start.time, jnp.nan)
-        return Jumping(start.numbers, counts, counts, clock, start.generator, jnp.int64(-1), start.max_events)
+        redraws = jnp.asarray(True) if self._redraw else None
+        return Jumping(
+            start.numbers, counts, counts, clock, start.generator, jnp.int64(-1), start.max_events, redraws
+        )
 
     def step(self, state: Jumping, until: jax.Array) -> Jumping:
         numbers, generator, counts = state.numbers, state.generator, state.upcoming
         if self._redraw:
-            numbers, generator = self._redraw(numbers, generator)
+            drawn, generator = self._redraw(numbers, generator)
+            numbers = jax.tree.map(functools.partial(jnp.where, state.redraws), drawn, numbers)
         propensities, signs = self._propensities(numbers, counts)
         *thresholds, total = list(itertools.accumulate(propensities)) or [jnp.zeros((), self._dtype)]
 
@@ -78,7 +92,26 @@ class DirectMethod:
             clock=jnp.where(sound, state.clock + waiting, jnp.nan),
             generator=generator,
             n_events=n_events,
+            redraws=jnp.asarray(True) if self._redraw else None,
         )
+
+    def resume(self, state: Jumping, time: jax.Array, changes: Numbers, jumped: Any = False) -> Jumping:
+        """The jump that was chosen is dropped, which is exact since waiting times have no memory."""
+        counts = tuple(
+            jnp.asarray(changes.get(name, count), self._dtype)
+            for name, count in zip(self._names, state.counts, strict=True)
+        )
+        return state._replace(
+            numbers={name: changes.get(name, value) for name, value in state.numbers.items()},
+            counts=counts,
+            upcoming=counts,
+            clock=jnp.where(self._fits(counts), time, jnp.nan),
+            n_events=uncounted(state, time, jumped),
+            redraws=state.redraws & (state.clock == time) | jumped if self._redraw else None,
+        )
+
+    def clock(self, state: Jumping) -> jax.Array:
+        return state.clock
 
     def due(self, state: Jumping, until: jax.Array) -> jax.Array:
         return ~(state.clock <= until)
@@ -108,8 +141,8 @@ class DirectMethod:
             status = jnp.where(self._fits(state.counts), status, Status.COUNT_OVERFLOW)
             culprit = jnp.int32(-1)
             propensities, signs = self._propensities(state.numbers, state.counts)
-            for index in reversed(range(len(signs))):
-                culprit = jnp.where(signs[index] & (propensities[index] < jnp.inf), culprit, index)
+            for index, sign, propensity in reversed(list(zip(self._laws, signs, propensities, strict=True))):
+                culprit = jnp.where(sign & (propensity < jnp.inf), culprit, index)
             return status.astype(jnp.int32), jnp.where(status == Status.BAD_PROPENSITY, culprit, -1)
 
         status, culprit = lax.cond(self.failed(state), diagnose, lambda: (jnp.int32(0), jnp.int32(-1)))
@@ -117,12 +150,17 @@ class DirectMethod:
 
     def _propensities(self, numbers: Numbers, counts: Sequence[jax.Array]) -> tuple[list, list]:
         values = {**numbers, **dict(zip(self._names, counts, strict=True))}
-        pairs = [law.propensity(values, self._dtype) for law in self._laws]
+        pairs = [law.propensity(values, self._dtype) for law in self._laws.values()]
         return [propensity for propensity, _ in pairs], [sign for _, sign in pairs]
 
     def _fits(self, counts: Sequence[jax.Array]) -> jax.Array:
         limit = self._largest_exact if self._may_overflow else self._largest_exact / 2
         return all_of(count < limit for count in counts)
+
+
+def uncounted(state: Any, time: jax.Array, jumped: Any) -> jax.Array:
+    """The count of events to resume with. The next step adds one, unless it was to do so at `time` anyway."""
+    return state.n_events - ((state.clock != time) & ~jnp.asarray(jumped))
 
 
 def _fire(passed: Sequence[jax.Array], count: jax.Array, changes: Sequence[int]) -> jax.Array:

@@ -34,5 +34,5 @@ _REASONS = {
     ),
     Status.SOLVER_FAILED: "could not be solved (pj.moments says why)",
     Status.NO_HIDDEN_PATH: "had parameters under which the data are impossible, or cannot be scored",
-    Status.BAD_EVENT: "was given a count below zero, past a bound or undefined, or an undefined time,",
+    Status.BAD_EVENT: "met an undefined value, or a count below zero or past a bound,",
 }

@@ -107,7 +107,7 @@ def as_count(amount: Any, is_fixed: bool, xp: Any = jnp) -> Any:
 
 
 def check_fixed_starts(network: Network, params: Mapping[str, Any], starts: np.ndarray | None = None) -> None:
-    """Refuse an initial count that no jump process can start from, unless `starts` replaces it."""
+    """Refuse a fixed count that no jump process can have: an event's, or a start that `starts` lacks."""
     with np.errstate(all="ignore"):
         numbers = network.resolve(params, np)
         for place, species in enumerate(network.species):
@@ -123,3 +123,13 @@ def check_fixed_starts(network: Network, params: Mapping[str, Any], starts: np.n
                     f"The initial count of {species} is {amount:.12g}"
                     ", but a jump process starts from a whole number, zero or more. To round it, use floor()."
                 )
+        for event in network.events:
+            for species, value in event.assignments.items():
+                read = network.sources(*names_in(network.expanded(value)))
+                if species in network.species and not read & {*network.dynamic, *network.priors}:
+                    amounts = np.atleast_1d(np.asarray(evaluate(value, numbers, np), np.float64))
+                    for amount in amounts[np.isnan(as_count(amounts, True, np))][:1]:
+                        raise ProppaError(
+                            f"'{event.label}' sets {species} to {amount:.12g}, but a count in a jump process "
+                            "is a whole number, zero or more. To round it, use floor()."
+                        )

@@ -1,0 +1,9 @@
+"""The simulators, by name."""
+
+from collections.abc import Callable
+
+from proppa_jax.simulation.exact import exact_rule
+from proppa_jax.simulation.rule import StepRule
+
+# "ssa" is made from (network, dtype, redraw). Any other is made from (network, dtype, tolerance).
+STEP_RULES: dict[str, Callable[..., StepRule]] = {"ssa": exact_rule}
