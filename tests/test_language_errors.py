@@ -43,7 +43,16 @@ def test_an_error_shows_the_file_the_line_and_a_way_forward(tmp_path):
         ("k * X", "k(X)", r"write k \* \("),
         ("k * X", "k * (X", r"Unexpected ';'. Expected '\)'"),
         ("k * X", "k * ", "Expected a number, a name"),
-        ("k * X", "k * (X > 2)", "no comparisons"),
+        ("k * X", "k * (X > 2)", "A condition stands only"),
+        ("k * X", "k > X", "A condition stands only"),
+        ("k * X", "if(X, 1, 2)", "Expected a condition"),
+        ("k * X", "if(X > 1, 2)", "a condition and two values, not 2"),
+        ("k * X", "if(X > 1, X > 2, 0)", "A condition stands only"),
+        ("k * X", "if(1 < X < 3, 1, 0)", "do not chain"),
+        ("k * X", "if(X > 1 and X < 3, 1, 0)", "joined by '&'"),
+        ("k * X", "initial(X)", "'X' changes along a path"),
+        ("k * X", "initial(2 * k)", "name of a number"),
+        ("k * X", "size(k)", "own name reads its size"),
         ("k * X", "k * E:S", "'E:S' is not"),
         ("k * X", "k * t", "called 'time'"),
         ("k * X", "ln(X)", "Did you mean 'log'"),
@@ -137,6 +146,45 @@ def test_a_slip_is_explained(old, new, expected):
         ("measure y ~ Binomial(X, 80);", "between 0 and 1"),
         ("measure y ~ Distance(2);", "Unknown name 'y'"),
         ("measure (y, z) ~ Poisson(X);", "Only Distance"),
+        ("at 5 X = 0;", "form 'at 5 : X = 0"),
+        ("at 5 : X == 0;", "form 'at 5 : X = 0"),
+        ("at -1 : X = 0;", "time is -1"),
+        ("at k - 2 : X = 0;", "time is -1"),
+        ("at X : X = 0;", "reads 'X'.*'when'"),
+        ("at time : X = 0;", "reads 'time'"),
+        ("at 1 : x = 0;", "Unknown name 'x'. Did you mean 'X'"),
+        ("at 1 : time = 0;", "cannot set the time"),
+        ("at 1 : X = 0, X = 1;", "sets 'X' twice"),
+        ("at 1 : X = -k;", "sets 'X' to -1. It must be 0 or more"),
+        ("at 1 : X = 21; species X : upper = 20;", "bounds are 0 and 20"),
+        ("j = 0; at 1 : k = 1 / j;", "must be finite"),
+        ("at 1 : X = count(decay);", r"cannot read count\(decay\)"),
+        ("when count(decay) > 1 : X = 0;", r"cannot read count\(decay\)"),
+        ("when X = 3 : X = 0;", "written '=='"),
+        ("when X : X = 0;", "Expected a condition"),
+        ("at 1 : k = Gamma(1, 1);", "cannot be part of an expression"),
+        ("d = 2 * X; at 1 : d = 0;", "tracks 'X'"),
+        ("species Y = 2 * k; at 1 : Y = 0;", "a rule gives"),
+        ("input u = step(0: 1, 9: 2); at 1 : u = 0;", "is an input"),
+        ("d = 2 * k; e = d; at 1 : e = 0; at 2 : k = 3;", r"also follows 'k'.*initial\(k\)"),
+        ("p = Gamma(j, 1); j = 2 * k; at 1 : k = 2;", "cannot set 'k', because it fixes the prior of p"),
+        ("species X : upper = 20 * k; at 1 : k = 2;", "fixes the bounds of X"),
+        ("species X : upper = 5, lower = 6;", "lower <= upper"),
+        ("species X : lower = -1;", "0 <= lower"),
+        ("species X : uper = 20;", "Did you mean 'upper'"),
+        ("species X : upper = 20, upper = 30;", "set twice"),
+        ("species X : upper = X;", "'X' is not fixed"),
+        ("species x : upper = 20;", "no initial count.*Did you mean 'X'"),
+        ("species k : upper = 20;", "not a species"),
+        ("species A, B;", "one species"),
+        ("input u = 3;", r"linear\(...\) or step"),
+        ("input u = liner(0: 1, 2: 3);", "Did you mean 'linear'"),
+        ("input u = step(0: 1, 2);", "Row 2 is not two numbers"),
+        ("input u = step();", "Give a file"),
+        ("input u = step(0: 1);", "two or more times"),
+        ("input u = step(0: 1, 0: 2, 3: 1);", "repeats an earlier time"),
+        ("input u = step(absent.csv);", "Cannot read.*absent.csv"),
+        ("import(a.xml, volume = 2);", "molecules_per_unit = 600"),
         ("measure y ~ Poisson(X); measure y ~ Poisson(X);", "already measured"),
     ],
 )
@@ -147,18 +195,8 @@ def test_a_bad_statement_is_explained(statement, expected):
 @pytest.mark.parametrize(
     ("text", "named"),
     [
-        (DECAY + "at 3600 : X = 0;", "'at'"),
-        (DECAY + "when X > 30 : X = 0;", "'when'"),
-        (DECAY + "when (X > exp(k)) : X = 0;", "'when'"),
-        (DECAY + "input heat = linear(weather.csv);", "'input'"),
         (DECAY + "property alive = G[3,5] (X > 0);", "'property'"),
-        ("import(mapk.xml); J0.V1 = 2;", "'import'"),
-        ("location cell : size = 1;", "location"),
-        ("species A : upper = 100;", "bounds"),
-        (DECAY.replace("X[10]", "X@cell[10]"), "located"),
-        ("A = move[cyto -> nuc] (.) A;", "Transport"),
-        (DECAY.replace("k = 1", "k = 2 * time"), "reads time"),
-        ('<?xml version="1.0"?>\n<sbml/>', "SBML"),
+        ("compartment cell : size = 1;", "'compartment'"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(text, named):
@@ -178,14 +216,18 @@ def test_a_long_line_is_shown_around_the_caret():
 
 def test_damaged_text_loads_or_raises_a_proppa_error():
     text = """
+        location c : size = n ; location d in c : size = 1 ; m = [ fMA ( u ) ] ; C = m [ c <-> d ] (.) C ;
+        species C@c , d : upper = 9 ; species Y = if ( A > 1 & ! time == 2 , initial ( j ) , j ) ; j = 1 ;
+        input u = step ( 0 : 1 , 9 : 2 ) ; at n : A = 0 , j = 2 ; when initially B >= j | A < 1 : B = 0 ;
         n = 2 ; k = Gamma ( n , 1 ) in [ 0 , inf ] ; kineticLawOf r : fMA ( k ) * exp ( - A / 2 ) ^ n ;
-        A = ( r , n ) << A ; B = r >> ; S ::= A [ Poisson ( n ) ] <r> B [ 0 ] ; S infer ( abc ) ;
+        A = ( r , n ) << A ; B = r >> ; S ::= A [ Poisson ( n ) ] <r> B [ 0 ] ; S <*> C@c [ 1 ] <*> C@d [ 0 ]
+        infer ( abc ) ;
         observable T = min ( A , 1 ) ; measure y ~ Binomial ( count ( r ) , 0.5 ) ;
     """
     pj.parse(text)
     tokens = text.split()
     rng = random.Random(0)
-    for _ in range(400):
+    for _ in range(600):
         damaged, index = list(tokens), rng.randrange(len(tokens))
         damaged[index : index + rng.randrange(3)] = rng.choices(tokens, k=rng.randrange(2))
         with warnings.catch_warnings(), contextlib.suppress(pj.ProppaError):

@@ -11,7 +11,18 @@ from proppa_jax.network.checks import leaky_laws
 from proppa_jax.network.conservation import conservation_laws
 from proppa_jax.network.expressions import Expr
 from proppa_jax.network.network import Network, Random
-from proppa_jax.network.printing import expression_text, number_text, prior_text, random_text, reaction_text
+from proppa_jax.network.printing import (
+    bounds_text,
+    event_text,
+    expression_text,
+    input_text,
+    number_text,
+    prior_text,
+    random_text,
+    reaction_text,
+)
+
+_MOST_ROWS = 6
 
 
 def describe(model: Model) -> str:
@@ -19,17 +30,28 @@ def describe(model: Model) -> str:
     reactions = [
         (r.name, reaction_text(r), expression_text(network.expanded(r.law))) for r in network.reactions
     ]
+    inputs = {table.label: table for table in network.inputs}
+    definitions = {
+        name: f"{name} = {expression_text(value)}"
+        for name, value in network.definitions.items()
+        if name not in inputs
+    }
     sections = {
         "Species": [f"{name}[{_initial_text(network, name)}]" for name in network.species],
+        "Species that rules give": [text for name, text in definitions.items() if name in network.amounts],
+        "Bounds": [f"{name} : {bounds_text(*ends)}" for name, ends in network.bounds.items()],
+        "Only rate equations": [network.deterministic] if network.deterministic else [],
         "Start": ["stationary: the law that these counts settle to"] if network.stationary else [],
         "Reactions, each with its whole propensity": _aligned(reactions),
+        "Events": [event_text(event) for event in network.events],
+        "Inputs": [f"{name} = {input_text(table, _MOST_ROWS)}" for name, table in inputs.items()],
         "Priors": [f"{name} = {prior_text(prior)}" for name, prior in network.priors.items()],
         "Constants": [f"{name} = {number_text(value)}" for name, value in network.constants.items()],
-        "Definitions": [f"{name} = {expression_text(value)}" for name, value in network.definitions.items()],
+        "Definitions": [text for name, text in definitions.items() if name not in network.amounts],
         "Noise": _noise(network),
         "Conservation laws": _conservation(network) or ["none"],
         "Inference": _inference(model),
-        "Warnings": leaky_laws(network),
+        "Warnings": leaky_laws(network) + _late_inputs(network),
     }
     return "\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items() if lines)
 
@@ -41,6 +63,14 @@ def _initial_text(network: Network, species: str) -> str:
     return expression_text(initial) if isinstance(initial, Expr) else prior_text(initial)
 
 
+def _late_inputs(network: Network) -> list[str]:
+    return [
+        f"The input '{table.label}' starts at {table.times[0]:g}, but the process starts at 0. Add a row."
+        for table in network.inputs
+        if table.times[0] > 0
+    ]
+
+
 def _noise(network: Network) -> list[str]:
     lines = [f"{', '.join(measure.columns)} ~ {random_text(measure.noise)}" for measure in network.measures]
     if network.obs_noise:
@@ -50,6 +80,7 @@ def _noise(network: Network) -> list[str]:
 
 def _conservation(network: Network) -> list[str]:
     lines, [start] = [], fixed_counts(network, {}, 1)
+    assigned = {name for event in network.events for name in event.assignments}
     for law in conservation_laws(network):
         members = np.flatnonzero(law)
         terms = (
@@ -57,9 +88,10 @@ def _conservation(network: Network) -> list[str]:
             for i in members
         )
         total = law[members] @ start[members]
-        lines.append(
-            f"{' '.join(terms).removeprefix('+ ')} {'is constant' if np.isnan(total) else f'= {total:.15g}'}"
-        )
+        claim = "is constant" if np.isnan(total) else f"= {total:.15g}"
+        if any(network.species[i] in assigned for i in members):
+            claim = "is constant between events"
+        lines.append(f"{' '.join(terms).removeprefix('+ ')} {claim}")
     return lines
 
 

@@ -7,33 +7,37 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpyro.distributions import Distribution
 
 from proppa_jax.errors import ProppaError, suggestion
 from proppa_jax.formats import syntax
 from proppa_jax.formats.configuration import Configuration
 from proppa_jax.formats.description import Description, is_stationary
-from proppa_jax.formats.parser import parse_equation, parse_value
+from proppa_jax.formats.inputs import given_table
+from proppa_jax.formats.parser import parse_equation, parse_statements, parse_value
 from proppa_jax.formats.source import Place, Source, source_of
 from proppa_jax.formats.syntax import Role
 from proppa_jax.network.priors import adopted
 
-_NAME = re.compile(r"[^\W\d]\w*(:\w+)*")
+_NAME = re.compile(r"[^\W\d]\w*(:\w+)*(\.[^\W\d]\w*)*(@[^\W\d]\w*)?")
 _EXAMPLES = {
     "reactions": '{"decay": ("X -> ", "k * X")}',
     "initial": '{"X": 10}',
     "parameters": '{"k": 0.5}',
     "observables": '{"Total": "A + B"}',
     "measures": '{"y": "Gaussian(X, 1)"}',
+    "inputs": '{"u": ([0, 10], [1.5, 3])}',
+    "bounds": '{"X": (0, 100)}',
 }
 
 
-def describe(obs_noise: Any, start: Any, **arguments: Any) -> Description:
-    """`arguments` holds the five mappings that `Model` takes."""
-    reactions, initial, parameters, observables, measures = (
+def describe(obs_noise: Any, start: Any, events: Any, **arguments: Any) -> Description:
+    """`arguments` holds the mappings that `Model` takes."""
+    reactions, initial, parameters, observables, measures, inputs, bounds = (
         _entries(argument, arguments[argument]) for argument in _EXAMPLES
     )
-    known = [name for entries in (reactions, initial, parameters, observables) for name in entries]
+    known = [name for entries in (reactions, initial, parameters, observables, inputs) for name in entries]
     statements = [
         *_reactions_and_species(reactions, initial, known),
         *(syntax.Definition(at, name, _value(value, at, known)) for name, (at, value) in parameters.items()),
@@ -47,6 +51,9 @@ def describe(obs_noise: Any, start: Any, **arguments: Any) -> Description:
             )
             for key, (at, noise) in measures.items()
         ),
+        *(syntax.Definition(at, name, _table(name, rows, at)) for name, (at, rows) in inputs.items()),
+        *(_bounds(name, ends, at, known) for name, (at, ends) in bounds.items()),
+        *_events(events, known),
     ]
     stationary = is_stationary(start, _place("start"))
     empty = Description(_place("Model"), Path.cwd(), stationary=stationary, configuration=_noise(obs_noise))
@@ -100,6 +107,39 @@ def _value(value: Any, place: Place, known: Collection[str]) -> syntax.Node:
             "Arrays and traced values go in the params of a simulation."
         )
     return syntax.Number(place, number)
+
+
+def _table(name: str, given: Any, place: Place) -> syntax.Table:
+    parts = list(given) if isinstance(given, list | tuple) else [given]
+    kind = parts.pop() if parts and isinstance(parts[-1], str) else "linear"
+    if len(parts) == 1 and isinstance(parts[0], pd.Series):
+        parts = [parts[0].index, parts[0]]
+    if len(parts) != 2:
+        raise place.error(
+            'Expected (times, values) or a pandas Series, with "step" last to hold each value, '
+            f"not this {type(given).__name__}."
+        )
+    return given_table(place, name, parts[0], parts[1], kind)
+
+
+def _bounds(name: str, given: Any, place: Place, known: Collection[str]) -> syntax.Bounds:
+    if not isinstance(given, list | tuple) or len(given) != 2:
+        raise place.error(f"Expected the least and the most, such as (0, 100) or (1, None), not {given!r}.")
+    lower, upper = given[0], None if _scalar(given[1]) == math.inf else given[1]
+    return syntax.Bounds(
+        place, name, *(end if end is None else _value(end, place, known) for end in (lower, upper))
+    )
+
+
+def _events(given: Any, known: Collection[str]) -> Iterator[syntax.Node]:
+    texts = [given] if isinstance(given, str) else [] if given is None else given
+    if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
+        raise ProppaError(f'events must be a list of statements such as ["at 5 : X = 0"], not {given!r}.')
+    for index, text in enumerate(texts):
+        for statement in parse_statements(source_of(f"events[{index}]", f"{text}\n;"), known):
+            if not isinstance(statement, syntax.Event):
+                raise statement.place.error("An event has the form 'at 5 : X = 0' or 'when X > 30 : X = 0'.")
+            yield statement
 
 
 def _reactions_and_species(

@@ -1,22 +1,34 @@
 """From the system equation to reactions: who changes together, and from which counts."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from proppa_jax.errors import suggestion
 from proppa_jax.formats import syntax
 from proppa_jax.formats.description import Description
+from proppa_jax.formats.syntax import Role
 
 _MOST_VARIANTS = 10_000
 
-# Under each reaction's name, the groups of species that can fire it independently of one another.
-Groups = dict[str, list[tuple[str, ...]]]
+# The species that change together, each with its behaviour.
+Members = tuple[tuple[str, syntax.Behaviour], ...]
+# Under each reaction's name and site, the groups that can fire it independently of one another.
+Groups = dict[tuple[str, str | None], list[Members]]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One of the network's reactions that a law gives rise to."""
+
+    members: Members
+    site: str | None
 
 
 @dataclass(frozen=True)
 class Composition:
     populations: Mapping[str, syntax.Population]
-    groups: Groups
+    # Under each law's name, its reactions by their own names.
+    variants: Mapping[str, Mapping[str, Variant]]
 
 
 def compose(description: Description) -> Composition:
@@ -41,16 +53,54 @@ def compose(description: Description) -> Composition:
         if name not in species and (description.laws or name in description.names):
             raise population.place.error(
                 f"'{name}' has an initial count but is not a species. {suggestion(name, species)} "
-                f"Define its behaviour, as in '{name} = decay <<;'."
+                f"Define its behaviour, as in '{name} = decay <<;', or write 'species {name};'."
             )
     for name, definition in species.items():
         if name not in populations:
+            hint = "" if definition.behaviours or not populations else f" {suggestion(name, populations)}"
             raise definition.place.error(
-                f"The species '{name}' has no initial count. Add '{name}[0]' to the initial state."
+                f"The species '{name}' has no initial count. Add '{name}[0]' to the initial state.{hint}"
             )
     if not populations:
         raise description.origin.error("The model has no species. Define one, and give its initial count.")
-    return Composition(populations, groups)
+    variants: dict[str, dict[str, Variant]] = {name: {} for name in description.laws}
+    for (reaction, site), alternatives in groups.items():
+        for members in alternatives:
+            name = f"{reaction}@{site}" if site else reaction
+            if len(alternatives) > 1:
+                name += f"[{','.join(dict.fromkeys(species for species, _ in members))}]"
+            variants[reaction] |= {name + route: Variant(moving, site) for route, moving in _routes(members)}
+    return Composition(populations, variants)
+
+
+def listed_populations(description: Description) -> dict[str, syntax.Population]:
+    """Every species that some initial state lists."""
+    listed = (_populations(system, description) for system in description.systems)
+    return {name: population for populations in listed for name, population in populations.items()}
+
+
+def _routes(members: Members) -> list[tuple[str, Members]]:
+    """A transport in both directions is two reactions, each with a suffix for its name."""
+    ends = [behaviour for _, behaviour in members if behaviour.arrow]
+    if not ends:
+        return [("", members)]
+    first, (source, target) = ends[0], ends[0].locations
+    if len({end.place for end in ends}) > 1:
+        raise first.place.error(f"'{first.reaction}' joins several transports. Give each its own reaction.")
+    if len(ends) != 2:
+        raise first.place.error(
+            f"The two ends of the transport '{first.reaction}' do not cooperate on it. Join them with '<*>'."
+        )
+    if first.arrow == "->":
+        return [("", members)]
+    if len(members) > 2:
+        raise first.place.error(
+            f"Other species take part in '{first.reaction}', so its reverse is ambiguous. "
+            "Write a transport with '->' for each direction."
+        )
+    swapped = {Role.REACTANT: Role.PRODUCT, Role.PRODUCT: Role.REACTANT}
+    back = tuple((species, replace(end, role=swapped[end.role])) for species, end in members)
+    return [(f"[{source}->{target}]", members), (f"[{target}->{source}]", back)]
 
 
 def _systems_in_force(description: Description) -> tuple[syntax.System, ...]:
@@ -104,7 +154,10 @@ def _groups(node: syntax.Node, description: Description) -> Groups:
     if isinstance(node, syntax.Population):
         definition = description.names.get(node.species)
         behaviours = definition.behaviours if isinstance(definition, syntax.Species) else ()
-        return {behaviour.reaction: [(node.species,)] for behaviour in behaviours}
+        alone: Groups = {}
+        for behaviour in behaviours:
+            alone.setdefault((behaviour.reaction, behaviour.site), [()])[0] += ((node.species, behaviour),)
+        return alone
     assert isinstance(node, syntax.Cooperation)
     groups = _groups(node.first, description)
     for shared, component in node.others:
@@ -115,23 +168,25 @@ def _groups(node: syntax.Node, description: Description) -> Groups:
 def _cooperate(
     left: Groups, shared: tuple[syntax.Name, ...] | None, right: Groups, at: syntax.Node
 ) -> Groups:
-    common = [reaction for reaction in right if reaction in left]
+    """The result takes the place of `left`."""
+    common = [key[0] for key in right if key in left]
     for listed in shared or ():
-        if listed.name not in common:
-            known = listed.name in left or listed.name in right
+        sides = [any(listed.name == reaction for reaction, _ in side) for side in (left, right)]
+        if not all(sides):
+            known = any(sides)
             raise listed.place.error(
                 f"'{listed.name}' is not a reaction of both sides, so it could never fire. "
                 + ("Remove it from this set, or use '<*>'." if known else suggestion(listed.name, common))
             )
     together = set(common) if shared is None else {listed.name for listed in shared}
-    joined = left | right
-    for reaction in common:
-        if reaction not in together:
-            joined[reaction] = left[reaction] + right[reaction]
-        elif len(left[reaction]) * len(right[reaction]) <= _MOST_VARIANTS:
-            joined[reaction] = [one + other for one in left[reaction] for other in right[reaction]]
+    for key, groups in right.items():
+        reaction = key[0]
+        if key not in left or reaction not in together:
+            left[key] = left.get(key, []) + groups
+        elif len(left[key]) * len(groups) <= _MOST_VARIANTS:
+            left[key] = [one + other for one in left[key] for other in groups]
         else:
             raise at.place.error(
                 f"This cooperation splits '{reaction}' into over {_MOST_VARIANTS} reactions. Check its sets."
             )
-    return joined
+    return left

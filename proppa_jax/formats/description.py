@@ -1,7 +1,11 @@
 """A model's statements, sorted by kind. Later text replaces its namesakes."""
 
+import math
+import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from pathlib import Path
 from typing import TypeVar
 
@@ -9,9 +13,9 @@ from proppa_jax.errors import ProppaError, suggestion
 from proppa_jax.formats import syntax
 from proppa_jax.formats.configuration import Configuration, parse_configuration
 from proppa_jax.formats.inputs import read_table
-from proppa_jax.formats.parser import parse_statements
+from proppa_jax.formats.parser import parse_imports, parse_statements
 from proppa_jax.formats.settings import Settings
-from proppa_jax.formats.source import Place, Source, read_source
+from proppa_jax.formats.source import Place, Source, read_source, source_of
 
 _ABC_METHODS = ("abc", "abc-smc", "abc-rejection", "abc-mcmc", "abc_enhanced", "enhanced_abc")
 _NOISE_FREE_METHODS = ("direct", "roulette-mh", *_ABC_METHODS)
@@ -23,8 +27,21 @@ METHODS = (
 )
 _STARTS = ("initial", "stationary")
 
-_Named = TypeVar("_Named", bound=syntax.Definition | syntax.Species | syntax.Law | syntax.Part | syntax.Bounds)
+_Named = TypeVar(
+    "_Named",
+    bound=syntax.Definition | syntax.Species | syntax.Law | syntax.Part | syntax.Bounds | syntax.Location,
+)
 _Statement = TypeVar("_Statement")
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """The files that one text has drawn in."""
+
+    # Those that are being read, from the outermost.
+    chain: tuple[Path, ...] = ()
+    # Each with its molecules per unit. One that two imports share is read once, or its events would double.
+    seen: dict[Path, float | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -40,6 +57,9 @@ class Description:
     measures: tuple[syntax.Measurement, ...] = ()
     events: tuple[syntax.Event, ...] = ()
     bounds: Mapping[str, syntax.Bounds] = field(default_factory=dict)
+    locations: Mapping[str, syntax.Location] = field(default_factory=dict)
+    # The names that each species has in its locations, once `located` has given them.
+    copies: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     deterministic: str | None = None
     data: tuple[Path, ...] = ()
     snapshots: tuple[Path, ...] = ()
@@ -56,10 +76,50 @@ class Description:
         return {name: entry for name, entry in self.names.items() if isinstance(entry, syntax.Definition)}
 
     def with_text(self, source: Source) -> "Description":
-        return self.with_statements(parse_statements(source, known=[*self.names, *self.laws, *self.parts]))
+        return self._with_text(source, _Reading())
+
+    def with_file(self, path: Path, molecules_per_unit: float | None = None) -> "Description":
+        """With a ProPPA, Bio-PEPA or SBML file's statements too. Its paths start in its folder."""
+        return self._with_source(_model_source(path, molecules_per_unit), path, _Reading())
+
+    @property
+    def known(self) -> list[str]:
+        return [*self.names, *self.laws, *self.parts]
+
+    def _with_source(self, source: Source, path: Path, reading: _Reading) -> "Description":
+        inside = replace(self, folder=path.absolute().parent)
+        deeper = replace(reading, chain=(*reading.chain, path.resolve()))
+        return replace(inside._with_text(source, deeper), folder=self.folder)
+
+    def _with_text(self, source: Source, reading: _Reading) -> "Description":
+        base = self
+        for line in parse_imports(source):
+            base = base._with_import(line, reading)
+        return base.with_statements(parse_statements(source, base.known))
+
+    def _with_import(self, line: syntax.Directive, reading: _Reading) -> "Description":
+        path, scale = self.folder / line.argument, line.molecules_per_unit
+        try:
+            source = _model_source(path, scale)
+        except ProppaError as error:
+            raise line.place.error(str(error)) from None
+        file = path.resolve()
+        if file in reading.chain:
+            cycle = " -> ".join(each.name for each in (*reading.chain[reading.chain.index(file) :], file))
+            raise line.place.error(f"{file.name} imports itself: {cycle}. Remove one import.")
+        if file not in reading.seen:
+            reading.seen[file] = scale
+            return self._with_source(source, path, reading)
+        if reading.seen[file] != scale:
+            raise line.place.error(f"{file.name} is already imported in other units. Remove one import.")
+        return self
 
     def with_statements(self, statements: Sequence[syntax.Node]) -> "Description":
         named = list(self._named(statements))
+        laws = _by_name(_of_kind(syntax.Law, statements), "The law of")
+        names = {**self.names, **_by_name(named, "The name")}
+        locations = {**self.locations, **_by_name(_of_kind(syntax.Location, statements), "The location")}
+        self._check_qualified(named, laws)
         systems = _of_kind(syntax.System, statements)
         if len(systems) > 1:
             raise systems[1].place.error(
@@ -67,8 +127,9 @@ class Description:
             )
         extended = replace(
             self,
-            names={**self.names, **_by_name(named, "The name")},
-            laws={**self.laws, **_by_name(_of_kind(syntax.Law, statements), "The law of")},
+            names=names,
+            laws={**self.laws, **laws},
+            locations=locations,
             parts={**self.parts, **_by_name(_of_kind(syntax.Part, statements), "The part")},
             events=(*self.events, *_of_kind(syntax.Event, statements)),
             bounds={**self.bounds, **_by_name(_of_kind(syntax.Bounds, statements), "The range of")},
@@ -86,9 +147,23 @@ class Description:
                     yield replace(entry, value=read_table(call, entry.name, self.folder))
                 case syntax.Definition() | syntax.Species():
                     yield entry
-                case syntax.Bounds(name=name) if name not in defined:
+                case syntax.Location():
+                    yield syntax.Definition(entry.place, entry.name, entry.size)
+                case syntax.Bounds(name=name) if not defined & {name, name.partition("@")[0]}:
                     defined.add(name)
                     yield syntax.Species(entry.place, name, ())
+
+    def _check_qualified(
+        self, named: Iterable[syntax.Definition | syntax.Species], laws: Iterable[str]
+    ) -> None:
+        """A new `J0.V1` comes only with a law for `J0`. Any other is a slip, which would change nothing."""
+        for entry in named if self.names else ():
+            owner, dot, _ = entry.name.partition(".")
+            is_new = dot and entry.name not in self.names
+            if is_new and not any(re.match(rf"{re.escape(owner)}(?![^\W_])", law) for law in laws):
+                raise entry.place.error(
+                    f"The model has no '{entry.name}' to replace. {suggestion(entry.name, self.names)}"
+                )
 
     def _with_directives(self, directives: Sequence[syntax.Directive]) -> "Description":
         def with_files(keyword: str, old: tuple[Path, ...]) -> tuple[Path, ...]:
@@ -140,6 +215,22 @@ class Description:
             eps=options.get("eps"),
             proposals={name: proposals[name][0] for name in uncertain if name in proposals},
         )
+
+
+def _model_source(path: Path, molecules_per_unit: float | None) -> Source:
+    # The SBML package also writes models, for which it reads this one.
+    from proppa_jax.formats import sbml
+
+    if molecules_per_unit is not None and not (
+        isinstance(molecules_per_unit, Real) and 0 < molecules_per_unit < math.inf
+    ):
+        raise ProppaError(f"molecules_per_unit must be a positive number, not {molecules_per_unit!r}.")
+    if os.path.isfile(path) and sbml.is_sbml(path):
+        return source_of(f"{path} (as ProPPA text)", sbml.model_text(path, molecules_per_unit))
+    source = read_source(path, "model file")
+    if molecules_per_unit is not None:
+        raise ProppaError(f"molecules_per_unit applies only to SBML, and {path} holds counts. Remove it.")
+    return source
 
 
 def is_stationary(start: object, place: Place) -> bool:

@@ -110,6 +110,10 @@ class Behaviour(Node):
     reaction: str
     role: Role
     stoichiometry: Node
+    # Where it applies, if not wherever the species is. For a transport, its source and its target.
+    locations: tuple[str, ...] = ()
+    arrow: str | None = None  # a transport's "->" or "<->"
+    site: str | None = None  # which copy it joins of a reaction that runs in several locations
 
 
 @dataclass(frozen=True)
@@ -135,6 +139,13 @@ class Definition(Node):
     observable: bool = False
     # Whether results list it among the species.
     is_amount: bool = False
+
+
+@dataclass(frozen=True)
+class Location(Node):
+    name: str
+    parent: Name | None
+    size: Node
 
 
 @dataclass(frozen=True)

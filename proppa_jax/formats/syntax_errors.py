@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from itertools import takewhile
 
 from lark import Token
 
@@ -25,13 +26,16 @@ _STATEMENTS = {
     "when": "when X > 30 : X = 0;",
     "input": "input u = linear(table.csv);",
     "species": "species A : upper = 100, lower = 0;",
+    "location": "location cyto in cell : size = 1;",
     **DIRECTIVES,
 }
 _UNSUPPORTED = {
     "property": "A temporal property ('property')",
-    "location": "A location ('location')",
-    "compartment": "A location ('compartment')",
+    "compartment": "The earliest Bio-PEPA dialect ('compartment', now 'location')",
 }
+# The terminals that open a statement whose form is worth showing with any slip in it.
+_OPENERS = ("AT", "WHEN", "_INPUT", "_SPECIES", "_LOCATION")
+_BEFORE_OPERANDS = ("EQUAL", "COLON", "PLUS", "MINUS", "STAR", "SLASH", "POWER")
 MISPLACED_CONDITION = "A condition stands only after 'when' and first in if(a > b, 1, 0)."
 _TERMINALS = {
     "SEMICOLON": "';'",
@@ -45,6 +49,8 @@ _TERMINALS = {
     "_ARROW": "'->'",
     "NUMBER": "a number",
     "NAME": "a name",
+    "TABLE": "linear(...) or step(...)",
+    "MOVE": "'->' or '<->'",
     "LSQB": "'['",
     "PLUS": "'+'",
     "STAR": "an operator",
@@ -55,8 +61,7 @@ _TERMINALS = {
 _HINTS = {
     r"%": "Comments start with '//'. Bio-PEPA Workbench files, with '%' comments, are another dialect.",
     r"#": "Comments start with '//'.",
-    r"@": "A located species ('A@place') is not supported yet.",
-    r"\[\s*\w+\s*<?->": "Transport between locations is not supported yet.",
+    r"@": "A located species has the form 'A@place'.",
     r"/\*": "This comment is never closed. End it with '*/'.",
     r"<-+>|<=+>|⇌": "Write a reversible reaction as two, each with its own law.",
     r"~": "A prior is written 'k = Uniform(0, 1);', and noise 'measure y ~ Gaussian(X, 1);'.",
@@ -94,7 +99,13 @@ def syntax_error(
         return unknown_statement(place, opening[1])
     word = re.match(r"[\w.]+|<\*>|<<|>>|->|.", rest)
     found = f"Unexpected '{word[0]}'" if word else "The text ends too soon"
-    return place.error(f"{found}. {_way_forward(before, rest, read, accepted)}")
+    return place.error(f"{found}. {_way_forward(before, rest, read, accepted)}{_form(read)}")
+
+
+def _form(read: Sequence[Token]) -> str:
+    statement = takewhile(lambda token: token.type != "SEMICOLON", reversed(read))
+    keyword = next((token.value for token in statement if token.type in _OPENERS), None)
+    return f" This statement has the form '{_STATEMENTS[keyword]}'" if keyword else ""
 
 
 def _after(source: Source, token: Token) -> Place:
@@ -119,14 +130,23 @@ def _lacks_semicolon(
     return read[-1] if complete and (at_end or opens_statement or not before.strip()) else None
 
 
+def _is_in_expression(read: Sequence[Token]) -> bool:
+    return len(read) > 1 and read[-1].type in ("NAME", "NUMBER") and read[-2].type in _BEFORE_OPERANDS
+
+
 def _way_forward(before: str, rest: str, read: Sequence[Token], accepted: Collection[str]) -> str:
-    if "STAR" in accepted:
+    # The parser may have closed an expression before it stopped, and so accept no operator any more.
+    if "STAR" in accepted or (_is_in_expression(read) and "EQUAL" not in accepted):
         if (left := re.search(r"[\w:]+$", before)) and (right := re.match(r":[\w:]+", rest)):
             return f"A colon joins a name only if it is defined, and '{left[0]}{right[0]}' is not."
+        if re.match(r"(and|or|not)\b", rest):
+            return "Conditions are joined by '&' and '|', and denied by '!'."
         if re.match(r"[\w(]", rest):
             return "An operator is missing: a product is written 2 * X."
         if re.match(r"[<>]=?(?![<>*])|[=!]=", rest):
             return MISPLACED_CONDITION
+        if re.match(r"=(?![<>])", rest) and "COMPARE" in accepted:
+            return "A comparison is written '==', and assignments are joined by ','."
     if "EQUAL" in accepted and rest.startswith(":"):
         return f"A law has the form '{_STATEMENTS['kineticLawOf']}'"
     if "$END" in accepted and (not read or read[-1].type == "SEMICOLON"):

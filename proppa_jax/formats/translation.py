@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import sympy
@@ -50,7 +50,12 @@ class Scope:
     names: Collection[str]
     # For each reaction as written, the reactions that cooperation makes of it.
     reactions: Mapping[str, Sequence[str]]
+    # For each species that has locations, its name in each.
+    copies: Mapping[str, Sequence[str]]
     participants: Sequence[Participant] | None = None
+    site: str | None = None  # the location of this copy of a reaction that runs in several
+    # Every name that `initial` has been given, for a check that needs all the definitions.
+    starts: list[syntax.Name] = field(default_factory=list)
 
     def translate(self, node: syntax.Node) -> Expr:
         with as_written():
@@ -84,7 +89,7 @@ class Scope:
             case syntax.Number(value=value):
                 return _number(value, node)
             case syntax.Name():
-                return self._name(node)
+                return symbol(self.resolved(node))
             case syntax.Sum(terms=terms):
                 result = sympy.Add(*(inner(term) if sign == "+" else -inner(term) for sign, term in terms))
             case syntax.Product(factors=factors):
@@ -109,12 +114,18 @@ class Scope:
                 )
         return _in_float_range(result, node)
 
-    def _name(self, node: syntax.Name) -> Expr:
+    def resolved(self, node: syntax.Name) -> str:
+        """What the network calls a name."""
         name = node.name
         if name in self.names:
-            return symbol(name)
+            return name
+        if copies := self.copies.get(name):
+            here = f"{name}@{self.site}" if copies[1:] else copies[0]
+            if here in copies:
+                return here
+            raise node.place.error(f"'{name}' is in several locations. Write {' or '.join(copies)}.")
         if name == "time":
-            return symbol(TIME)
+            return TIME
         if name in self.reactions:
             hint = f"It is a reaction: a measure or an observable reads its firings as count({name})."
         else:
@@ -130,6 +141,7 @@ class Scope:
         if function == "initial":
             if not isinstance(node.arguments[0], syntax.Name):
                 raise node.place.error("initial takes the name of a number, as in initial(k).")
+            self.starts.append(node.arguments[0])
             return Initially(arguments[0])
         if function in ("fMA", "fMM"):
             if self.participants is None:
@@ -163,6 +175,8 @@ class Scope:
                 raise node.place.error(
                     f"'{function}' is not a function. To multiply, write {function} * (...)."
                 )
+            if function == "size":
+                raise node.place.error("Unknown function 'size'. A location's own name reads its size.")
             nearest = suggestion("log" if function == "ln" else function, [*_ARITIES, *_EXTREMES, *FAMILIES])
             raise node.place.error(f"Unknown function '{function}'. {nearest}")
         elif given != _ARITIES[function]:

@@ -6,7 +6,8 @@ import numpy as np
 import sympy
 from numpyro.distributions import Distribution
 
-from proppa_jax.network.expressions import Expr, evaluate, names_in
+from proppa_jax.network.expressions import TIME, Expr, evaluate, variable_name
+from proppa_jax.network.functions import Initially
 from proppa_jax.network.network import Network, Reaction
 from proppa_jax.network.priors import bounds
 
@@ -24,6 +25,7 @@ def plain_factors(reactions: Iterable[Reaction], definitions: Mapping[str, Expr]
         names: set[str] = set()
         negative = False
         for factor in sympy.Mul.make_args(expression):
+            factor = factor.args[0] if isinstance(factor, Initially) else factor
             if factor.is_Symbol:
                 inner, inner_negative = through.get(factor.name, ({factor.name}, False))
                 names |= inner
@@ -51,27 +53,68 @@ def leaky_laws(network: Network) -> list[str]:
     generator = np.random.default_rng(0)
     with np.errstate(all="ignore"):
         draws = {name: _within_support(prior, generator) for name, prior in network.priors.items()}
-        values = network.resolve(draws, np) | {name: _counts(generator) for name in network.species}
+        values = network.resolve(draws, np) | {TIME: _times(network, generator)}
+        for name in network.species:
+            values[name] = np.clip(_counts(generator), *_whole(*network.bounds.get(name, (0, np.inf))))
+        values |= _variables(network, values, generator)
         leaks = (_leak(network, reaction, values, generator) for reaction in network.reactions)
         return [leak for leak in leaks if leak is not None]
 
 
 def _leak(network: Network, reaction: Reaction, values: dict, generator: np.random.Generator) -> str | None:
-    sources = network.sources(*names_in(reaction.law))
-    for species, needed in reaction.reactants.items():
-        short = generator.integers(needed, size=_N_PROBES).astype(float)
-        short[: _N_PROBES // 4] = needed - 1
-        state = values | {species: short}
-        for name, definition in network.definitions.items():
-            if name in sources and name in network.dynamic:
-                state[name] = evaluate(definition, state, np)
-        positive = np.broadcast_to(evaluate(reaction.law, state, np) > 0, short.shape)
-        if positive.any():
-            return (
-                f"The law of '{reaction.name}' can be positive at {species} = {short[positive].max():.0f}, "
-                f"where the reaction is off because it needs {needed} {species}."
-            )
+    law = network.expanded(reaction.law)
+    for species in dict.fromkeys([*reaction.reactants, *reaction.products]):
+        lower, upper = _whole(*network.bounds.get(species, (0, np.inf)))
+        least, most = _whole(*network.on_range(reaction, species))
+        needed = reaction.reactants.get(species, 0)
+        shortage = (
+            f"needs {needed} {species}" if least == needed else f"would take {species} below {lower:.0f}"
+        )
+        # Each range where the reaction is off, from the count beside those where it is on.
+        for near, far, reason in (
+            (min(least - 1, upper), lower, shortage if least > lower else None),
+            (
+                max(most + 1, lower),
+                upper,
+                f"would take {species} above {upper:.0f}" if most < upper else None,
+            ),
+        ):
+            if reason is None:
+                continue
+            counts = np.round(near + (far - near) * generator.random(_N_PROBES))
+            counts[: _N_PROBES // 4] = near
+            positive = np.broadcast_to(evaluate(law, values | {species: counts}, np) > 0, counts.shape)
+            if positive.any():
+                nearest = counts[positive][np.abs(counts[positive] - near).argmin()]
+                return (
+                    f"The law of '{reaction.name}' can be positive at {species} = {nearest:.0f}, "
+                    f"where the reaction is off because it {reason}."
+                )
     return None
+
+
+def _whole(least: float, most: float) -> tuple[float, float]:
+    return np.ceil(least), np.floor(most)
+
+
+def _times(network: Network, generator: np.random.Generator) -> np.ndarray:
+    """Spread over nine decades, or evenly as far as the inputs reach."""
+    if network.inputs:
+        return generator.random(_N_PROBES) * max(0, min(table.times[-1] for table in network.inputs))
+    return 10 ** generator.uniform(-3, 6, _N_PROBES)
+
+
+def _variables(network: Network, values: dict, generator: np.random.Generator) -> dict[str, np.ndarray]:
+    """The numbers that events set, after each event has run on some of the probes."""
+    found = {variable_name(name): values[name] for name in network.variables}
+    for event in network.events:
+        fired, before = generator.random(_N_PROBES) < 0.5, values | found
+        for name, value in event.assignments.items():
+            if (variable := variable_name(name)) in found:
+                found[variable] = np.where(
+                    fired, evaluate(network.expanded(value), before, np), before[variable]
+                )
+    return found
 
 
 def _counts(generator: np.random.Generator) -> np.ndarray:

@@ -8,7 +8,18 @@ from numpyro.distributions import Distribution
 
 from proppa_jax.network import priors
 from proppa_jax.network.expressions import TIME, Expr, as_written, variable_name
-from proppa_jax.network.functions import Above, AtLeast, Both, Condition, Either, Equals, If, Initially, Not, Table
+from proppa_jax.network.functions import (
+    Above,
+    AtLeast,
+    Both,
+    Condition,
+    Either,
+    Equals,
+    If,
+    Initially,
+    Not,
+    Table,
+)
 from proppa_jax.network.network import Event, Random, Reaction
 
 _FUNCTION_NAMES = {
