@@ -2,9 +2,11 @@
 
 import pickle
 
+import numpy as np
 import pytest
 
 import proppa_jax as pj
+from proppa_jax.network.expressions import evaluate
 from proppa_jax.network.printing import event_text
 
 BASE = """
@@ -73,3 +75,33 @@ def test_a_new_qualified_name_comes_only_with_its_law(folder):
 def test_a_bad_import_is_explained(folder, text, expected):
     with pytest.raises(pj.ProppaError, match=expected):
         load(folder, text, other="k = 1;\nimport(main.proppa);")
+
+
+def test_an_sbml_model_takes_a_prior_on_a_local_parameter(folder):
+    (folder / "lib/decay.xml").write_text("""<?xml version="1.0" encoding="UTF-8"?>
+        <sbml xmlns="http://www.sbml.org/sbml/level2/version4" level="2" version="4"><model>
+        <listOfCompartments><compartment id="c" size="1"/></listOfCompartments>
+        <listOfSpecies><species id="X" compartment="c" initialAmount="0.5"/></listOfSpecies>
+        <listOfReactions><reaction id="J0" reversible="false">
+        <listOfReactants><speciesReference species="X"/></listOfReactants>
+        <kineticLaw><math xmlns="http://www.w3.org/1998/Math/MathML">
+        <apply><times/><ci>V1</ci><ci>X</ci></apply></math>
+        <listOfParameters><parameter id="V1" value="2"/></listOfParameters></kineticLaw>
+        </reaction></listOfReactions></model></sbml>""")
+    model = load(folder, "import(lib/decay.xml, molecules_per_unit = 600); J0.V1 = LogNormal(1, 1);")
+    network = model.network
+    assert list(model.priors) == ["J0.V1"]
+    assert evaluate(network.initial["X"], network.resolve({}, np), np) == 300
+    with pytest.raises(pj.ProppaError, match="Did you mean 'J0.V1'"):
+        load(folder, "import(lib/decay.xml); J0.V2 = LogNormal(1, 1);")
+
+
+def test_a_thousand_reactions_load_with_their_stoichiometry():
+    rng = np.random.default_rng(0)
+    expected, reactions = np.zeros((1000, 500), dtype=int), {}
+    for index, row in enumerate(expected):
+        a, b, c = rng.choice(500, 3, replace=False)
+        row[[a, b, c]] = -1, -1, 2
+        reactions[f"r{index}"] = (f"S{a} + S{b} -> 2 S{c}", "fMA(k)")
+    model = pj.Model(reactions, {f"S{index}": 10 for index in range(500)}, {"k": 0.1})
+    assert (model.network.stoichiometry == expected).all()

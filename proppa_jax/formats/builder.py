@@ -17,7 +17,7 @@ from proppa_jax.formats.syntax import Role
 from proppa_jax.formats.translation import Participant
 from proppa_jax.network import priors
 from proppa_jax.network.checks import plain_factors
-from proppa_jax.network.expressions import Expr, names_in, symbol
+from proppa_jax.network.expressions import Expr, as_written, names_in, symbol
 from proppa_jax.network.network import Measure, Network, Random, Reaction
 from proppa_jax.network.printing import prior_text
 
@@ -32,7 +32,9 @@ class Built:
 
 def build(description: Description) -> Built:
     try:
-        return _Builder(located(description)).build()
+        # Entered once, because each entry and exit clears SymPy's cache.
+        with as_written():
+            return _Builder(located(description)).build()
     except RecursionError:
         raise description.origin.error("The model nests too deeply. Remove some parentheses.") from None
 

@@ -86,8 +86,8 @@ def _spread(description: Description, homes: Homes) -> set[str]:
                 spread.setdefault(behaviour.reaction, behaviour.place)
     for reaction, place in spread.items():
         everywhere = set().union(*sites[reaction].values())
-        for name, places in sites[reaction].items():
-            if missing := everywhere - places:
+        for name, own in sites[reaction].items():
+            if missing := everywhere - own:
                 raise place.error(
                     f"'{reaction}' runs in several locations, but '{name}' has no part in it in "
                     f"'{min(missing)}'. Write a reaction for each location, with roles such as '<< A@place'."

@@ -24,7 +24,7 @@ _JOINED_REACTION = re.compile(r"[=+]\s*\(\s*([^\W\d]\w*(?::\w+)+)\s*[,\[]")
 _JOINED_SPECIES = re.compile(r"\bspecies\s+([^\W\d]\w*(?::\w+)+)\s*[;@]")
 # The colon of `at t1:X = 0` and of `species A:upper = 9` joins nothing.
 _WITH_SETTINGS = re.compile(
-    r"(?:^|(?<=[;\])]))\s*(?:at|when)(?:\s+[\w.]|\s*[-+(!])[^;]*|:(?:upper|lower|size|type)\s*="
+    r"(?<![\w:.@])(?:at|when)(?:\s+[\w.]|\s*[-+(!])[^;]*|:(?:upper|lower|size|type)\s*="
 )
 
 

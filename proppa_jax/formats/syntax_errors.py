@@ -37,6 +37,7 @@ _UNSUPPORTED = {
 _OPENERS = ("AT", "WHEN", "_INPUT", "_SPECIES", "_LOCATION")
 _BEFORE_OPERANDS = ("EQUAL", "COLON", "PLUS", "MINUS", "STAR", "SLASH", "POWER")
 MISPLACED_CONDITION = "A condition stands only after 'when' and first in if(a > b, 1, 0)."
+TABLE_OUTSIDE_INPUT = f"A table belongs in an input, as in '{_STATEMENTS['input']}'"
 _TERMINALS = {
     "SEMICOLON": "';'",
     "RPAR": "')'",
@@ -141,12 +142,16 @@ def _way_forward(before: str, rest: str, read: Sequence[Token], accepted: Collec
             return f"A colon joins a name only if it is defined, and '{left[0]}{right[0]}' is not."
         if re.match(r"(and|or|not)\b", rest):
             return "Conditions are joined by '&' and '|', and denied by '!'."
+        if re.match(r"[\w.@:]+\s*=(?!=)", rest) and "COLON" in accepted:
+            return "A ':' is missing before the assignments."
         if re.match(r"[\w(]", rest):
             return "An operator is missing: a product is written 2 * X."
         if re.match(r"[<>]=?(?![<>*])|[=!]=", rest):
             return MISPLACED_CONDITION
-        if re.match(r"=(?![<>])", rest) and "COMPARE" in accepted:
-            return "A comparison is written '==', and assignments are joined by ','."
+        if rest.startswith("=") and "COMPARE" in accepted:
+            return "A comparison is written '==', '>=' or '<='."
+    if rest.startswith(":") and re.search(r"\b(linear|step)\s*\([^()]*$", before):
+        return TABLE_OUTSIDE_INPUT
     if "EQUAL" in accepted and rest.startswith(":"):
         return f"A law has the form '{_STATEMENTS['kineticLawOf']}'"
     if "$END" in accepted and (not read or read[-1].type == "SEMICOLON"):

@@ -10,7 +10,7 @@ import sympy
 from proppa_jax.errors import suggestion
 from proppa_jax.formats import syntax
 from proppa_jax.formats.syntax import Role
-from proppa_jax.formats.syntax_errors import MISPLACED_CONDITION
+from proppa_jax.formats.syntax_errors import MISPLACED_CONDITION, TABLE_OUTSIDE_INPUT
 from proppa_jax.network.expressions import TIME, Expr, as_written, evaluate, symbol, tally_name
 from proppa_jax.network.functions import Above, AtLeast, Both, Condition, Either, Equals, If, Initially, Not
 from proppa_jax.network.priors import FAMILIES
@@ -33,6 +33,11 @@ _UNARY = {
 _EXTREMES = {"min": sympy.Min, "max": sympy.Max}
 _ARITIES = dict.fromkeys([*_UNARY, "sqrt", "H", "heaviside", "count", "initial", "fMA"], 1)
 _ARITIES |= {"pow": 2, "fMM": 2, "if": 3}
+_INSTEAD = {
+    "size": "A location's own name reads its size.",
+    "linear": TABLE_OUTSIDE_INPUT,
+    "step": f"A step at zero is H(x). {TABLE_OUTSIDE_INPUT}",
+}
 _COMPARISONS = {">": Above, ">=": AtLeast, "<": Above, "<=": AtLeast, "==": Equals, "!=": Equals}
 
 
@@ -175,10 +180,8 @@ class Scope:
                 raise node.place.error(
                     f"'{function}' is not a function. To multiply, write {function} * (...)."
                 )
-            if function == "size":
-                raise node.place.error("Unknown function 'size'. A location's own name reads its size.")
             nearest = suggestion("log" if function == "ln" else function, [*_ARITIES, *_EXTREMES, *FAMILIES])
-            raise node.place.error(f"Unknown function '{function}'. {nearest}")
+            raise node.place.error(f"Unknown function '{function}'. {_INSTEAD.get(function, nearest)}")
         elif given != _ARITIES[function]:
             wanted = ("one argument", "two arguments", "a condition and two values")[_ARITIES[function] - 1]
             raise node.place.error(f"{function} takes {wanted}, not {given}.")

@@ -6,7 +6,7 @@ import numpy as np
 import sympy
 from numpyro.distributions import Distribution
 
-from proppa_jax.network.expressions import TIME, Expr, evaluate, variable_name
+from proppa_jax.network.expressions import TIME, Expr, as_written, evaluate, variable_name
 from proppa_jax.network.functions import Initially
 from proppa_jax.network.network import Network, Reaction
 from proppa_jax.network.priors import bounds
@@ -51,7 +51,7 @@ def leaky_laws(network: Network) -> list[str]:
     window of large counts can pass.
     """
     generator = np.random.default_rng(0)
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), as_written():
         draws = {name: _within_support(prior, generator) for name, prior in network.priors.items()}
         values = network.resolve(draws, np) | {TIME: _times(network, generator)}
         for name in network.species:
