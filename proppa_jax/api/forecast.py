@@ -11,7 +11,7 @@ import xarray as xr
 
 from proppa_jax.api import arguments
 from proppa_jax.api.data import observations_of
-from proppa_jax.api.likelihood import likelihood_for
+from proppa_jax.api.likelihood import ALIASES, likelihood_for
 from proppa_jax.api.model import Model
 from proppa_jax.api.predict import chosen_draws
 from proppa_jax.api.provenance import provenance
@@ -20,11 +20,13 @@ from proppa_jax.errors import ProppaError, notify
 from proppa_jax.executors.host import Compiled
 from proppa_jax.formats.results import group_of
 from proppa_jax.inference.forecasting import Forecaster
+from proppa_jax.inference.history import history_of
 from proppa_jax.inference.posterior import observations_in
 from proppa_jax.likelihood.joint import LIKELIHOODS, JointLikelihood
 from proppa_jax.master_equation.states import SpaceTooLarge
 from proppa_jax.network.network import Network
 from proppa_jax.network.observations import Observations
+from proppa_jax.network.printing import event_text, number_text
 from proppa_jax.simulation.generator import path_seeds
 
 _BATCH = 32
@@ -46,7 +48,8 @@ def forecast(
 ) -> xr.Dataset:
     """As `predict`, but given the data: hidden states up to the last row, and the process onward from there.
 
-    With several series, every variable but `params` gains a first dimension `series`.
+    With several series, every variable but `params` gains a first dimension `series`. The model may have
+    events that the fit lacked, as an intervention.
 
     Args:
         fit: What `infer` returns, any ArviZ result, or a dict of draws.
@@ -59,13 +62,20 @@ def forecast(
     seed, max_events = arguments.chosen_seed(seed), arguments.whole_number("max_events", max_events)
     draws, n_paths = arguments.params_per_path(network, chosen_draws(network, fit, n_paths), None)
     series = _time_series(model, fit, data)
-    fitted = getattr(group_of(fit, "posterior"), "attrs", {}).get("method")
+    network.require_inputs_until(grid[-1])
+    fitted = getattr(group_of(fit, "posterior"), "attrs", {})
+    if not method:
+        method = fitted["method"] if fitted.get("method") in LIKELIHOODS else network.deterministic and "ode"
     with jax.enable_x64():
         arguments.complete_params(network, draws)
-        likelihood = _conditioning(
-            network, series, method or (fitted in LIKELIHOODS and fitted), draws, options
-        )
-        one = Forecaster(network, series, likelihood.parts[0], grid, deterministic=likelihood.is_one_path)
+        history = history_of(network, series, draws)
+        _report_new_events(history, fitted)
+        if ALIASES.get(str(method).casefold(), str(method).casefold()) == "ode":
+            history = network  # one path serves before and after the last row
+        else:
+            _require_timed_history(history, series)
+        likelihood = _conditioning(history, series, method, draws, options)
+        one = Forecaster(network, history, series, likelihood.parts[0], grid, likelihood.is_one_path)
         batch = Compiled(
             lambda index, params: jax.lax.map(
                 lambda path: one(path[0], path[1], max_events), (path_seeds(jnp.uint64(seed), index), params)
@@ -91,6 +101,28 @@ def _time_series(model: Model, fit: Any, data: Any) -> Observations:
     if series.snapshots:
         raise ProppaError("Snapshots are separate cells, with no path to continue. Use pj.predict.")
     return series
+
+
+def _report_new_events(history: Network, fitted: Mapping[str, Any]) -> None:
+    if fitted.get("method") not in LIKELIHOODS and "events" not in fitted:
+        return  # nothing says what model the draws are from
+    known = fitted.get("events", "").split("; ")
+    for event in [event for event in history.events if event_text(event) not in known][:1]:
+        notify(
+            f"The fit was made without '{event_text(event)}', which can come by the last row. The hidden "
+            "states are those of the changed model given the same data, which is not what would have "
+            "happened with the change. For that, use pj.predict."
+        )
+
+
+def _require_timed_history(history: Network, series: Observations) -> None:
+    for event in history.events:
+        if event.time is None:
+            raise ProppaError(
+                f"A forecast cannot tell whether '{event.label}' fired before the last row, since the hidden "
+                "path is known only at the rows. To apply it from there on, add "
+                f"'time > {number_text(series.times.max())} &' to its condition. Otherwise use pj.predict."
+            )
 
 
 def _conditioning(

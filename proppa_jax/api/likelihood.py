@@ -90,10 +90,19 @@ def likelihood_for(
     method = arguments.choice(
         "likelihood", ALIASES.get(str(method).casefold(), method), LIKELIHOODS, _PLANNED
     )
+    require_method(network, method, max(kind.times.max() for kind in data))
     accepted = inspect.signature(LIKELIHOODS[method]).parameters
     arguments.known_options(method, options, [name for name in OPTIONS if name in accepted])
     checked = {name: _checked_option(network, name, value) for name, value in options.items()}
     return _built(network, data, method, tuple(sorted({**checked, **own}.items())))
+
+
+def require_method(network: Network, method: str, end: float) -> None:
+    """Refuse a model that a likelihood or moment method cannot follow until `end`."""
+    if method != "ode":
+        network.require_counts(method)
+        network.require_timed_events(method)
+    network.require_inputs_until(end)
 
 
 def is_concrete(tree: Any) -> bool:

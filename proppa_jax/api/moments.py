@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from proppa_jax.api import arguments
+from proppa_jax.api.likelihood import require_method
 from proppa_jax.api.model import Model
 from proppa_jax.approximation import steady
 from proppa_jax.approximation.closures import CLOSURES
@@ -15,11 +16,12 @@ from proppa_jax.approximation.equations import Equations, closed_equations, open
 from proppa_jax.approximation.failures import Failure, failure_reasons
 from proppa_jax.approximation.paths import PATH_ACCURACY, Moments, moment_path
 from proppa_jax.approximation.problem import MomentProblem
+from proppa_jax.approximation.rules import linearised_moments, weighted_moments
 from proppa_jax.approximation.solver import Accuracy
 from proppa_jax.approximation.starts import initial_moments
 from proppa_jax.approximation.system import MomentSystem, system_for
 from proppa_jax.errors import ProppaError, notify, suggestion
-from proppa_jax.network.expressions import Expr, names_in
+from proppa_jax.network.expressions import TIME, Expr, names_in, symbol
 from proppa_jax.network.network import Network, Random
 
 if TYPE_CHECKING:
@@ -48,17 +50,16 @@ def moments(
 
     network, grid = arguments.network_of(model), arguments.output_times(times)
     method, given, failure = arguments.choice("moment method", method, METHODS), _one_set(network, params), ""
+    require_method(network, method, grid[-1])
     with jax.enable_x64():
         if method == "exact":
-            from proppa_jax.api.distributions import exact_moments
-
-            mean, covariance = exact_moments(network, grid, given, **options)
+            mean, covariance = _exact_moments(model, grid, given, options)
         else:
-            accuracy = _accuracy(PATH_ACCURACY, options)
-            path = jax.device_get(
-                _solve(system_for(network, method), accuracy, _numbers(network, given), grid)
+            accuracy, numbers = _accuracy(PATH_ACCURACY, options), _numbers(network, given)
+            path = jax.device_get(_solve(system_for(network, method), accuracy, numbers, grid))
+            mean, covariance = linearised_moments(
+                network, numbers, grid, np.array(path.mean), _covariance(path)
             )
-            mean, covariance = np.array(path.mean), _covariance(path)
             failure = _report(network, grid, path, accuracy)
     return xr.Dataset(
         {"mean": (("time", "species"), mean), "covariance": (("time", "species", "species_2"), covariance)},
@@ -73,6 +74,7 @@ def equations(model: Model, method: str = "lna") -> Equations:
     Those of "exact" are for the raw moments, before any closure.
     """
     network, method = arguments.network_of(model), arguments.choice("moment method", method, METHODS)
+    require_method(network, method, 0.0)
     return open_equations(network) if method == "exact" else closed_equations(network, method)
 
 
@@ -87,27 +89,57 @@ def steady_state(model: Model, *, params: Mapping[str, Any] | None = None, **opt
     import xarray as xr
 
     network, accuracy = arguments.network_of(model), _accuracy(_STEADY_ACCURACY, options)
+    _require_constant(network)
     with jax.enable_x64():
-        found = steady.steady_state(network, _numbers(network, _one_set(network, params)), accuracy)
+        numbers = _numbers(network, _one_set(network, params))
+        found = steady.steady_state(network, numbers, accuracy)
+        [mean], [covariance] = linearised_moments(
+            network, numbers, np.zeros(1), found.mean[None], found.covariance[None]
+        )
     if found.outcome == "fails":
         notify(
             f"No steady state was found: the solve {failure_reasons(accuracy.max_steps)[found.failure - 1]}."
         )
     elif found.outcome != "settles":
         notify(f"No steady state is reached: the solution of the rate equations {found.outcome} without end.")
-    elif np.isnan(found.covariance).any():
+    elif np.isnan(found.covariance).any() and not network.deterministic:
         reason = "has a negative propensity" if found.is_stable else "does not attract every state near it"
         notify(f"The steady state {reason}, so it has no stationary covariance.")
     return xr.Dataset(
         {
-            "mean": ("species", found.mean),
+            "mean": ("species", mean),
             "stable": found.is_stable,
             "eigenvalues": ("mode", found.eigenvalues),
-            "covariance": (("species", "species_2"), found.covariance),
+            "covariance": (("species", "species_2"), covariance),
         },
         coords=_species_labels(network),
         attrs={"outcome": found.outcome},
     )
+
+
+def _require_constant(network: Network) -> None:
+    reasons = [f"has the event '{event.label}'" for event in network.events]
+    if network.laws_read_time or TIME in network.sources(*network.amounts):
+        reasons.append("changes with time")
+    for reason in reasons:
+        raise ProppaError(
+            f"A steady state needs constant laws and no events, and this model {reason}. For where it ends "
+            "up, call pj.moments with a late time. For its rest with the time held at 0, add "
+            "'start(stationary);' and call pj.moments at time 0."
+        )
+
+
+def _exact_moments(
+    model: Model, times: np.ndarray, given: dict[str, float], options: dict[str, Any]
+) -> tuple[np.ndarray, np.ndarray]:
+    from proppa_jax.api.distributions import distribution, exact_moments
+
+    network = model.network
+    if network.amounts == network.species:
+        return exact_moments(network, times, given, **options)
+    law = distribution(model, times, params=given, **options)
+    states = law["counts"].sel(species=list(network.species)).values
+    return weighted_moments(network, _numbers(network, given), times, states, law["probability"].values)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -127,6 +159,11 @@ def _one_set(network: Network, params: Any) -> dict[str, float]:
 def _numbers(network: Network, given: Mapping[str, float]) -> dict[str, np.float64]:
     """Every number that the dynamics read, whichever were given, so that new values never recompile."""
     expressions = [network.expanded(reaction.law) for reaction in network.reactions]
+    expressions += [network.expanded(symbol(name)) for name in network.amounts]
+    expressions += map(symbol, network.variables)
+    for event in network.events:
+        expressions.append(network.expanded(event.condition) if event.time is None else event.time)
+        expressions += map(network.expanded, event.assignments.values())
     for initial in network.initial.values():
         if isinstance(initial, Expr | Random):
             expressions += initial.arguments if isinstance(initial, Random) else [initial]
@@ -164,15 +201,22 @@ def _report(network: Network, times: np.ndarray, path: Moments, accuracy: Accura
         notify(
             f"At time {path.reached:.6g} the solve {reason}, so the moments are NaN from there on.{advice}"
         )
-    largest = np.abs(np.nan_to_num(path.mean)).max()
-    for row, place in np.argwhere(path.mean < -1e-6 * min(largest, 1) - 1e-12 * largest)[:1]:
+    largest = np.abs(np.nan_to_num(path.mean)).max(initial=0)
+    rounding, (lower, upper) = 1e-6 * min(largest, 1) + 1e-12 * largest, system_for(network, "ode").ranges
+    if network.deterministic:  # where only a stated bound is a limit
+        lower = np.where(
+            [name in network.bounds for name in system_for(network, "ode").names], lower, -np.inf
+        )
+    outside = (path.mean < lower * (1 - 1e-6) - rounding) | (path.mean > upper * (1 + 1e-6) + rounding)
+    for row, place in np.argwhere(outside)[:1]:
+        name = network.species[place]
         notify(
-            f"The mean of {network.species[place]} is {path.mean[row, place]:.3g} at time {times[row]:g}. "
-            "Either a law stays positive without its reactant, which nothing stops in these equations, "
-            "or the approximation does not hold here."
+            f"The mean of {name} is {path.mean[row, place]:.3g} at time {times[row]:g}. Either a law stays "
+            f"positive {'at a bound' if name in network.bounds else 'without its reactant'}, which nothing "
+            "stops in these equations, or the approximation does not hold here."
         )
     return reason
 
 
 def _species_labels(network: Network) -> dict[str, np.ndarray]:
-    return dict.fromkeys(("species", "species_2"), np.array(network.species, dtype=str))
+    return dict.fromkeys(("species", "species_2"), np.array(network.amounts, dtype=str))

@@ -20,6 +20,7 @@ from proppa_jax.inference.progress import Bar, progress_bar
 from proppa_jax.likelihood.joint import LIKELIHOODS
 from proppa_jax.network.network import Network
 from proppa_jax.network.observations import Observations
+from proppa_jax.network.printing import event_text
 from proppa_jax.simulation.failures import failure_text
 
 _N_CHAINS, _N_WARMUP, _TARGET_ACCEPT = 4, 200, 0.85
@@ -81,6 +82,7 @@ def fit_by_nuts(
             "n_cut_off": cut_off.total(),
             "n_modes": len(found),
             **{name: getattr(tuning, name) for name in ("n_warmup", "target_accept", "thinning")},
+            **({"events": "; ".join(map(event_text, network.events))} if network.events else {}),
         },
         report=(
             f"NUTS, {n_chains} chains, {n_gradients / n_samples:.1f} gradients a draw; "
@@ -108,15 +110,15 @@ def map_estimate(
     """The parameters with the highest posterior density, in the units that the model writes them in.
 
     `method` and `options` are those of `log_likelihood`. The default is the likelihood that the model's
-    `infer` line names, or else "lna".
+    `infer` line names, or else "lna", or "ode" where the amounts are not counts.
 
     Returns:
         `estimate` (parameter), the Laplace approximation's `covariance` (parameter, parameter_2),
         `log_likelihood` and `log_posterior`, which lacks the evidence.
     """
     network, seed = arguments.inferable(model), arguments.chosen_seed(seed)
-    declared = model.settings.method
-    method = method or (declared if declared in (*LIKELIHOODS, *ALIASES) else "lna")
+    declared, usual = model.settings.method, "ode" if network.deterministic else "lna"
+    method = method or (declared if declared in (*LIKELIHOODS, *ALIASES) else usual)
     with jax.enable_x64(), progress_bar(progress) as bar:
         likelihood = likelihood_for(network, observations_of(model, data), method, options)
         density, found = gradient_fit.located(network, likelihood, np.random.default_rng(seed), bar)

@@ -11,18 +11,26 @@ import numpy as np
 from numpyro.distributions import Distribution, constraints
 
 from proppa_jax.api import arguments
-from proppa_jax.api.likelihood import ALIASES, around_text, is_concrete, likelihood_for, warn_if_unserved
+from proppa_jax.api.likelihood import (
+    ALIASES,
+    around_text,
+    is_concrete,
+    likelihood_for,
+    require_method,
+    warn_if_unserved,
+)
 from proppa_jax.api.model import Model
-from proppa_jax.api.simulate import MAX_EVENTS, PLANNED_METHODS, ensemble_of
+from proppa_jax.api.simulate import MAX_EVENTS, PLANNED_METHODS, ensemble_of, simulation_options
 from proppa_jax.errors import ProppaError, suggestion
 from proppa_jax.likelihood.base import in_both_modes
 from proppa_jax.likelihood.joint import LIKELIHOODS, JointLikelihood
 from proppa_jax.network.network import Network
 from proppa_jax.network.observations import Observations
 from proppa_jax.simulation.generator import key_of, path_seeds, seed_of
+from proppa_jax.simulation.methods import STEP_RULES
 from proppa_jax.simulation.readings import read_path
 from proppa_jax.simulation.rule import Ending
-from proppa_jax.simulation.sampler import STEP_RULES, Options
+from proppa_jax.simulation.sampler import Options
 
 _GAUSSIAN = ("lna", "normal")
 
@@ -37,6 +45,7 @@ class _Design:
     method: str
     max_events: int
     options: tuple[tuple[str, Any], ...]
+    simulation: Options  # for sampling by any method but the Gaussian ones
 
     def likelihood(self, values: np.ndarray, **own: Any) -> JointLikelihood:
         """For series (series, time, column) that all start as the model says."""
@@ -66,9 +75,9 @@ class Process(Distribution):
         params: A value for each uncertain parameter, and any other named number. Arrays broadcast to the
             batch shape, as under a plate.
         columns: Which of `model.columns` it holds, in order. By default, all.
-        method: "ode", "lna", "normal" or "exact". With a simulator, "ssa", it can only be sampled.
+        method: "ode", "lna", "normal" or "exact". With a simulator, such as "ssa", it can only be sampled.
         max_events: For sampling by "ssa" and "exact". A path that needs more is NaN.
-        options: Those of `log_likelihood`.
+        options: Those of `log_likelihood`, or an approximate simulator's `tolerance`.
 
     `log_prob` skips cells that are NaN. It all needs JAX's 64-bit mode.
     """
@@ -93,7 +102,13 @@ class Process(Distribution):
         method = ALIASES.get(str(method).casefold(), method)
         method = arguments.choice("method", method, [*LIKELIHOODS, *STEP_RULES], PLANNED_METHODS)
         if method in STEP_RULES:
-            arguments.known_options(method, options, ())
+            arguments.known_options(method, options, () if method == "ssa" else ("tolerance",))
+            network.require_inputs_until(grid[-1])
+            tolerance = options.get("tolerance")
+            simulation = simulation_options(network, method, "double", "once", "auto", "auto", tolerance)
+        else:
+            require_method(network, method, grid[-1])
+            simulation = Options("ssa" if method == "exact" else method)
         if "around" in options:
             around = arguments.known_params(network, options["around"])
             options["around"] = tuple(
@@ -107,6 +122,7 @@ class Process(Distribution):
             method,
             arguments.whole_number("max_events", max_events),
             tuple(sorted(options.items())),
+            simulation,
         )
         shapes = {name: jnp.shape(value) for name, value in self.params.items()}
         try:
@@ -220,8 +236,7 @@ def _sampler(design: _Design) -> Callable[..., Any]:
             [states] = design.likelihood(design.blank).parts[0].hidden(key_of(~seed), params, times[None])
             observed = read_path(network, design.columns, network.resolve(params), times, states, seed)
             return observed, Ending.of_no_events()
-        options = Options("ssa" if design.method == "exact" else design.method)
-        path = ensemble_of(network, options, params).path(seed, params, times, max_events)
+        path = ensemble_of(network, design.simulation, params).path(seed, params, times, max_events)
         observed = path.observed[:, np.array([network.columns.index(name) for name in design.columns])]
         return observed, Ending(path.status, path.n_events, path.culprit)
 

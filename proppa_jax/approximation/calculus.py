@@ -10,6 +10,7 @@ import numpy as np
 import sympy
 
 from proppa_jax.network.expressions import Expr, as_written, evaluate, names_in, symbol
+from proppa_jax.network.functions import If
 
 # Power(x, n, k) is the k-th derivative of x ** n, and Reciprocal(x) is 1 / x, or 0 at 0.
 Power, Reciprocal = sympy.Function("Power", real=True), sympy.Function("Reciprocal", real=True)
@@ -70,6 +71,9 @@ def derivative(expression: Expr, name: str) -> Expr:
             if order:
                 by_exponent += Power(base, exponent - 1, 0)  # laws are differentiated twice at most
             return Power(base, exponent, order + 1) * slope(base) + by_exponent * slope(exponent)
+        if isinstance(node, If):
+            then, otherwise = map(slope, parts[1:])
+            return then if then == otherwise else If(parts[0], then, otherwise)
         if isinstance(node, sympy.Min | sympy.Max):
             first, rest = parts[0], node.func(*parts[1:], evaluate=False) if parts[2:] else parts[1]
             wins = _step(rest - first if isinstance(node, sympy.Min) else first - rest)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import sympy
 
 from proppa_jax.approximation.calculus import Reciprocal, derivative, guarded
-from proppa_jax.network.expressions import Expr, as_written, names_in, symbol
+from proppa_jax.network.expressions import TIME, Expr, as_written, names_in, symbol
 
 CLOSURES = ("ode", "lna", "normal", "lognormal")
 
@@ -44,7 +44,7 @@ def covariance_symbol(first: str, second: str) -> sympy.Symbol:
 
 def close(law: Expr, species: Sequence[str], closure: str) -> ClosedLaw:
     read = sorted(names_in(law) & set(species))
-    law = guarded(law, frozenset(read))
+    law = guarded(law, frozenset([*read, TIME]))
     order = 1 if closure in ("ode", "lna") else math.inf if law.is_polynomial(*map(symbol, read)) else 2
     derivatives: dict[Names, Expr] = {(): law}
     layer = derivatives

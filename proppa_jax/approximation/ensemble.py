@@ -10,7 +10,7 @@ import numpy as np
 from proppa_jax.approximation.paths import rate_path
 from proppa_jax.simulation import uncertainty
 from proppa_jax.simulation.ensemble import Ensemble, Paths
-from proppa_jax.simulation.readings import read_path
+from proppa_jax.simulation.readings import amounts_along, read_path
 from proppa_jax.simulation.status import Status
 
 
@@ -24,7 +24,7 @@ class RateEnsemble(Ensemble):
         # Padding has no budget, and should cost no steps.
         states, failure = rate_path(network, numbers, amounts, jnp.where(max_events < 0, 0.0, times))
         return Paths(
-            counts=states[:, : len(network.species)],
+            counts=amounts_along(network, numbers, times, states),
             readings=read_path(network, self._read_columns, numbers, times, states, seed),
             params=self._reported(numbers, params),
             status=jnp.where(failure > 0, np.int32(Status.SOLVER_FAILED), np.int32(0)),

@@ -12,6 +12,8 @@ class Failure(IntEnum):
     NEGATIVE_AMOUNT = 5
     NEGATIVE_VARIANCE = 6
     UNSETTLED = 7
+    PAST_BOUND = 8
+    BAD_EVENT = 9
 
 
 def failure_reasons(max_steps: int) -> tuple[str, ...]:
@@ -24,4 +26,6 @@ def failure_reasons(max_steps: int) -> tuple[str, ...]:
         "drove an amount below zero",
         "gave a negative variance",
         "found no steady state to start from",
+        "drove an amount past its bound",
+        "met an event with an undefined time or value, or one that put an amount below zero or past a bound",
     )

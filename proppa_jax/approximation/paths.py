@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from proppa_jax.approximation.problem import MomentProblem
-from proppa_jax.approximation.solver import Accuracy, Progress, advance
+from proppa_jax.approximation.solver import Accuracy, Progress
 from proppa_jax.approximation.starts import start
+from proppa_jax.approximation.stops import proceed
 from proppa_jax.approximation.system import MomentSystem, system_for
 from proppa_jax.network.network import Network
 
@@ -29,10 +30,12 @@ def moment_path(
     problem: MomentProblem, mean: Any, variance: Any, times: Any, accuracy: Accuracy, *, recount: bool = False
 ) -> Moments:
     """From independent initial counts. Tallies run from time 0, or if `recount` from the time before."""
-    system = problem.system
+    system, problem = problem.system, problem.for_start(mean)
+    if not system.names:
+        return Moments(jnp.zeros((len(times), 0)), None, jnp.int32(0), jnp.zeros(()))
 
     def to_next(progress: Progress, time: jax.Array) -> tuple[Progress, jax.Array]:
-        progress = advance(problem, progress, time, accuracy)
+        progress = proceed(problem, progress, time, accuracy)
         state = jnp.where(progress.failure == 0, progress.state, jnp.nan)
         return progress._replace(
             state=without_tallies(system, progress.state)
@@ -51,7 +54,8 @@ def rate_path(
 ) -> tuple[jax.Array, jax.Array]:
     """The rate equations' solution and its `Failure`. Derivatives are forward only.
 
-    The axes are (time, entry): the species, then the firings since time 0 of each of `network.counted`.
+    The axes are (time, entry): the species, the carried variables, and the firings since time 0 of each of
+    `network.counted`.
     """
     problem = MomentProblem(system_for(network, "ode", counting=True), numbers)
     mean = jnp.asarray(amounts, float)
@@ -61,7 +65,7 @@ def rate_path(
 
 def without_tallies(system: MomentSystem, state: jax.Array) -> jax.Array:
     """The state with every tally back at zero."""
-    kept = np.arange(len(system.names)) < len(system.network.species)
+    kept = np.arange(len(system.names)) < len(system.lasting)
     if kept.all():
         return state
     perturbations = np.repeat(kept, system.n_perturbations)

@@ -1,7 +1,7 @@
 """The moment equations as the solver sees them: with numbers, scales for errors, and limits."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from proppa_jax.approximation.matrices import looped_product, lyapunov_solver, s
 from proppa_jax.approximation.system import MomentSystem
 
 # An amount is followed to full relative accuracy down to this share of one unit. The unit is a molecule, or
-# the largest amount so far if that is less.
+# the least initial amount where amounts are not counts; or the largest amount so far, if that is less.
 _SMALLEST_SHARE = 1e-9
 # Up to this many entries, implicit steps use the whole Jacobian.
 _MOST_DENSE = 120
@@ -24,8 +24,20 @@ _MOST_DENSE = 120
 class MomentProblem:
     system: MomentSystem
     numbers: Mapping[str, Any]
-    guarded: tuple[int, ...] = ()  # the species that fail the solve by going below zero
+    guarded: tuple[int, ...] = ()  # the species that fail the solve by going below zero or past a bound
     frozen: bool = False  # whether the laws read time as 0
+    unit: Any = 1.0
+    gaps: Any = None  # those of `Triggers`, if a solve is to halt when one changes sides
+
+    def for_start(self, amounts: jax.Array) -> "MomentProblem":
+        if not self.system.network.deterministic:
+            return self
+        sizes = jnp.abs(stop_gradient(amounts))
+        return replace(self, unit=jnp.where(sizes > 0, sizes, 1.0).min(initial=1.0))
+
+    def at_outset(self, state: jax.Array) -> "MomentProblem":
+        """With the time held at 0, before any event."""
+        return replace(self, numbers=self.system.values_at_start(self.numbers, state), frozen=True)
 
     def slope(self, time: Any, state: jax.Array) -> jax.Array:
         return self.system.slope(self.numbers, 0.0 if self.frozen else time, state)
@@ -33,10 +45,14 @@ class MomentProblem:
     def size(self, state: jax.Array) -> jax.Array:
         system = self.system
         is_finite = jnp.isfinite(state[: system.n_moments]).all()
-        return jnp.where(is_finite, jnp.abs(state[: len(system.names)]).max(), jnp.inf)
+        amounts = jnp.abs(state[: len(system.names)])
+        # An entry that no reaction changes, such as an enzyme, says nothing of the others' scale.
+        if system.network.deterministic:
+            amounts = jnp.where(system.changes.any(axis=0), amounts, 0.0)
+        return jnp.where(is_finite, amounts.max(), jnp.inf)
 
     def scale(self, magnitude: jax.Array, peak: jax.Array) -> jax.Array:
-        system, floor = self.system, _SMALLEST_SHARE * jnp.clip(peak, 1e-100, 1.0)
+        system, floor = self.system, _SMALLEST_SHARE * jnp.clip(peak, 1e-100, self.unit)
         mean, covariance, perturbations = system.unpack(magnitude)
         if covariance is None:
             # The perturbation starts as large as the mean, and needs fewer digits.
@@ -47,14 +63,33 @@ class MomentProblem:
 
     def fault(self, state: jax.Array, peak: jax.Array) -> jax.Array:
         system, fault = self.system, jnp.int32(0)
-        mean, rounding = state[: len(system.names)], 1e-6 * jnp.minimum(peak, 1.0) + 1e-12 * peak
+        mean, rounding = state[: len(system.names)], _rounding(peak)
         if system.closure != "ode" and not system.restarted:
             negative = self._variances(state) < -(rounding + 1e-6 * jnp.abs(mean))
             fault = jnp.where(negative.any(), Failure.NEGATIVE_VARIANCE, fault)
         if self.guarded:
-            negative = (mean < -rounding) & np.isin(np.arange(len(mean)), self.guarded)
-            fault = jnp.where(negative.any(), Failure.NEGATIVE_AMOUNT, fault)
+            is_guarded = np.isin(np.arange(len(mean)), self.guarded)
+            if system.network.bounds:
+                fault = jnp.where((self._outside(mean, peak) & is_guarded).any(), Failure.PAST_BOUND, fault)
+            fault = jnp.where(((mean < -rounding) & is_guarded).any(), Failure.NEGATIVE_AMOUNT, fault)
         return fault
+
+    def is_pushed_out(self, before: jax.Array, after: jax.Array, peak: jax.Array) -> Any:
+        """Whether an event took a mean out of its range, which only the plain rate equations allow."""
+        if self.system.closure == "ode" and not self.guarded:
+            return False
+        return (self._outside(after, peak) & ~self._outside(before, peak)).any()
+
+    def longest_step(self, time: Any, state: jax.Array, step: jax.Array) -> jax.Array:
+        switches = self.system.switches
+        if self.frozen or not switches.has_pulses:
+            return step
+        return switches.longest_step({**self.numbers, **self.system.means(state)}, time, step)
+
+    def crossing(self, step: jax.Array, start: tuple, end: tuple) -> tuple[Any, Any] | None:
+        if self.gaps is None or not len(self.gaps):
+            return None
+        return self.system.triggers.crossing(self, step, start, end)
 
     def linearised(self, time: Any, state: jax.Array, step: jax.Array) -> tuple[Callable, jax.Array]:
         system = self.system
@@ -75,6 +110,10 @@ class MomentProblem:
 
         return correct, _bound(jacobian)
 
+    def _outside(self, mean: jax.Array, peak: jax.Array) -> jax.Array:
+        lower, upper = self.system.ranges
+        return (mean < lower * (1 - 1e-6) - _rounding(peak)) | (mean > upper * (1 + 1e-6) + _rounding(peak))
+
     def _inverse(self, jacobian: jax.Array, step: jax.Array) -> Callable[[jax.Array], jax.Array]:
         matrix = jnp.eye(len(jacobian)) - step * jacobian
         if self.system.is_small:
@@ -86,6 +125,10 @@ class MomentProblem:
     def _variances(self, state: jax.Array) -> jax.Array:
         rows, columns = self.system.triangle
         return state[len(self.system.names) + np.flatnonzero(rows == columns)]
+
+
+def _rounding(peak: jax.Array) -> jax.Array:
+    return 1e-6 * jnp.minimum(peak, 1.0) + 1e-12 * peak
 
 
 def _bound(jacobian: jax.Array) -> jax.Array:

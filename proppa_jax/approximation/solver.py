@@ -31,6 +31,8 @@ _STIFF_STREAK = 8
 # With fewer explicit steps than this to go, the dearer implicit ones cannot pay.
 _WORTH_SWITCHING = 40
 _NEWTON_ITERATIONS, _NEWTON_TOLERANCE = 8, 0.03
+# In place of a `Failure`: the solve has just crossed a threshold, and may go on once that is dealt with.
+HALTED = -1
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,12 @@ class Problem(Protocol):
     def linearised(self, time: Any, state: jax.Array, step: jax.Array) -> tuple[Callable, jax.Array]:
         """A function near (I - step * Jacobian) ** -1, and a bound on the fastest rate."""
 
+    def longest_step(self, time: Any, state: jax.Array, step: jax.Array) -> jax.Array:
+        """`step`, or as much of it as cannot hide a pulse in time."""
+
+    def crossing(self, step: jax.Array, start: tuple, end: tuple) -> tuple[Any, Any] | None:
+        """As `Triggers.crossing`, or None where there are no thresholds."""
+
 
 class Progress(NamedTuple):
     time: jax.Array
@@ -72,6 +80,7 @@ class Progress(NamedTuple):
     peak: jax.Array
     stiff: jax.Array
     failure: jax.Array
+    clock: Any = ()  # the caller's
 
     def failing(self, failure: Any) -> "Progress":
         """The first failure stands."""
@@ -144,8 +153,8 @@ def advance(
 
     def attempt(loop: _Loop, is_implicit: bool) -> _Loop:
         at = loop.at
-        last = at.step >= span - at.time
-        step = jnp.where(last, span - at.time, at.step)
+        step = problem.longest_step(origin + at.time, at.state, jnp.minimum(at.step, span - at.time))
+        last = step >= span - at.time
         trial = (implicit if is_implicit else explicit)(loop, step)
         estimate = _combined((_IMPLICIT if is_implicit else _EXPLICIT).b_error, stop_gradient(trial.slopes))
         error, size = step * _norm(estimate, trial.weights), problem.size(stop_gradient(trial.state))
@@ -159,7 +168,14 @@ def advance(
         proposed = jnp.where(
             last & (factor > 1) & (at.step < jnp.inf), jnp.maximum(proposed, at.step), proposed
         )
-        time = jnp.where(taken, jnp.where(last, span, at.time + step), at.time)
+        time = jnp.where(last, span, at.time + step)
+        ends = (origin + at.time, at.state, loop.slope), (origin + time, trial.state, trial.slopes[-1])
+        if crossing := problem.crossing(step, *ends):
+            (crossed, share), finest = crossing, 1e-14 * (origin + at.time) + 1e-16 * span
+            overshoots = taken & (share < 1) & (step > 2 * finest)
+            proposed = jnp.where(overshoots, jnp.maximum(share * step, finest), proposed)
+            taken &= ~overshoots
+        time = jnp.where(taken, time, at.time)
         looks_stiff = proposed * trial.fastest > _STIFF_STEP
         streak = jnp.where(looks_stiff, loop.streak + 1, jnp.maximum(loop.streak - 1, 0))
         streak = jnp.where(taken, streak, loop.streak)
@@ -171,6 +187,8 @@ def advance(
         peak = jnp.where(taken, jnp.maximum(at.peak, size), at.peak)
         failure = jnp.where((loop.n_steps + 1 >= accuracy.max_steps) & (time < span), Failure.STEP_LIMIT, 0)
         failure = jnp.where(~sound & (step <= shortest), Failure.NOT_FINITE, failure)
+        if crossing:
+            failure = jnp.where(taken & crossed, HALTED, failure)
         fault = problem.fault(stop_gradient(state), peak)
         failure = jnp.where(fault > 0, fault, failure).astype(jnp.int32)
         slope = jnp.where(taken, trial.slopes[-1], loop.slope)
@@ -181,12 +199,13 @@ def advance(
 
     slope = problem.slope(origin, progress.state)
     undefined = (span > 0) & ~jnp.isfinite(problem.size(stop_gradient(slope)))
-    at = progress.failing(jnp.where(undefined, Failure.NOT_FINITE, 0))._replace(time=jnp.zeros(()))
+    at = progress.failing(jnp.where(undefined, Failure.NOT_FINITE, 0))._replace(time=jnp.zeros(()), clock=())
     loop = _Loop(at, slope, jnp.int32(0), jnp.int32(0))
     if not always_implicit:
         loop = jax.lax.while_loop(lambda x: running(x) & ~x.at.stiff, lambda x: attempt(x, False), loop)
     at = jax.lax.while_loop(running, lambda x: attempt(x, True), loop).at
-    return at._replace(time=jnp.where(at.time < span, origin + at.time, stop_gradient(until)))
+    time = jnp.where(at.time < span, origin + at.time, stop_gradient(until))
+    return at._replace(time=time, clock=progress.clock)
 
 
 def _stages(tableau: Any, stage: Callable, loop: _Loop, step: jax.Array) -> tuple[jax.Array, Slopes, Any]:

@@ -12,8 +12,10 @@ from jax.lax import stop_gradient
 from proppa_jax.approximation.failures import Failure
 from proppa_jax.approximation.problem import MomentProblem
 from proppa_jax.approximation.solver import Accuracy, Progress, advance, begin
+from proppa_jax.approximation.stops import wound
 from proppa_jax.approximation.system import MomentSystem, system_for
 from proppa_jax.errors import ProppaError
+from proppa_jax.network import timeline
 from proppa_jax.network.expressions import Expr, evaluate
 from proppa_jax.network.network import Network, Random
 from proppa_jax.network.priors import distribution
@@ -39,16 +41,21 @@ def initial_moments(network: Network, numbers: Mapping[str, Any], starts: Any = 
                 f"The initial count of {species} needs a mean and a variance, and its distribution, "
                 f"{type(initial).__name__}, gives none. Make the count a parameter with that prior."
             ) from None
-    mean, variance = (jnp.array(column, float) for column in zip(*moments, strict=True))
+    mean, variance = (jnp.array([each[order] for each in moments], float) for order in range(2))
     if starts is None:
         return mean, variance
     return jnp.where(jnp.isnan(starts), mean, starts), jnp.where(jnp.isnan(starts), variance, 0.0)
 
 
 def start(problem: MomentProblem, mean: jax.Array, variance: jax.Array, accuracy: Accuracy) -> Progress:
-    """The solver at time 0, for independent initial counts with these moments."""
+    """The solver at time 0, for independent initial counts with these moments. No event has fired yet."""
     system, network = problem.system, problem.system.network
-    valid = ((mean >= 0) & (variance >= 0) & jnp.isfinite(mean + variance)).all()
+    may_be_negative = bool(network.deterministic) and not problem.guarded
+    valid = (((mean >= 0) | may_be_negative) & (variance >= 0) & jnp.isfinite(mean + variance)).all()
+    if carried := timeline.carried_variables(network):
+        variables = timeline.starting_variables(network, problem.numbers)
+        mean = jnp.concatenate([mean, jnp.array([variables[name] for name in carried])])
+        variance = jnp.pad(variance, (0, len(carried)))
     failure = jnp.where(valid, _propensity_fault(problem, mean), Failure.BAD_START)
     covariance = jnp.diag(variance)
     if network.stationary:
@@ -58,7 +65,7 @@ def start(problem: MomentProblem, mean: jax.Array, variance: jax.Array, accuracy
         )
         mean, covariance, _ = resting.system.unpack(settled.state)
         failure = jnp.where((failure == 0) & (settled.failure > 0), Failure.UNSETTLED, failure)
-    return begin(problem, _packed(system, mean, covariance)).failing(failure)
+    return wound(problem, begin(problem, _packed(system, mean, covariance)).failing(failure))
 
 
 def settle(problem: MomentProblem, progress: Progress, accuracy: Accuracy, watched: Any = True) -> Progress:
@@ -66,7 +73,7 @@ def settle(problem: MomentProblem, progress: Progress, accuracy: Accuracy, watch
 
     Unlike a root finder, this finds the state that the start leads to, and needs no regular Jacobian.
     """
-    problem = replace(problem, frozen=True)
+    problem = problem.at_outset(progress.state)
     system, numbers = problem.system, stop_gradient(dict(problem.numbers))
 
     def fastest_rate(at: Progress) -> jax.Array:
@@ -94,8 +101,7 @@ def _packed(system: MomentSystem, mean: jax.Array, covariance: Any) -> jax.Array
     mean = jnp.pad(mean, padding)
     if system.closure != "ode":
         return system.pack(mean, jnp.pad(covariance, padding), jnp.eye(n))
-    # Uneven weights, so that no symmetry of the network hides a mode.
-    return system.pack(mean, None, stop_gradient(mean) * np.cos(1 + 2.4 * np.arange(n)))
+    return system.pack(mean, None, system.probe(mean))
 
 
 def _propensity_fault(problem: MomentProblem, mean: jax.Array) -> Any:
@@ -104,7 +110,9 @@ def _propensity_fault(problem: MomentProblem, mean: jax.Array) -> Any:
     if problem.system.closure == "ode" or not network.reactions:
         return 0
     counts, plain = stop_gradient(jnp.round(mean)), system_for(network, "ode")
-    rates, _ = plain.linear_parts(stop_gradient(dict(problem.numbers)), 0.0, _packed(plain, counts, None))
+    state = _packed(plain, jnp.where(np.arange(len(mean)) < len(network.species), counts, mean), None)
+    numbers, state = stop_gradient((plain.values_at_start(problem.numbers, state), state))
+    rates, counts = plain.linear_parts(numbers, 0.0, state)[0], counts[: len(network.species)]
     needed = np.array(
         [[each.reactants.get(name, 0) for name in network.species] for each in network.reactions]
     )

@@ -35,7 +35,7 @@ def steady_state(network: Network, numbers: Mapping[str, Any], accuracy: Accurac
     n, basis = len(network.species), scipy.linalg.orth(network.stoichiometry.T.astype(float))
     mean, variance = map(np.asarray, initial_moments(network, numbers))
     nowhere = (np.full(n, np.nan), np.full(basis.shape[1], complex(np.nan)), False, np.full((n, n), np.nan))
-    if not (np.isfinite(mean) & (mean >= 0)).all():
+    if not (np.isfinite(mean) & ((mean >= 0) | bool(network.deterministic))).all():
         return Steady("fails", Failure.BAD_START, *nowhere)
     system = system_for(network, "ode")
     failure, state, rates, jacobian, later = jax.device_get(_settled(system, accuracy, dict(numbers), mean))
@@ -45,7 +45,7 @@ def steady_state(network: Network, numbers: Mapping[str, Any], accuracy: Accurac
     eigenvalues = np.sort(np.linalg.eigvals(reduced).astype(complex))[::-1]
     is_stable = bool((eigenvalues.real < -_NEUTRAL * np.abs(eigenvalues).max(initial=0)).all())
     covariance = nowhere[-1]
-    if is_stable and (rates >= -1e-9 * np.abs(rates).max(initial=0)).all():
+    if is_stable and not network.deterministic and (rates >= -1e-9 * np.abs(rates).max(initial=0)).all():
         changes = network.stoichiometry @ basis
         own = (
             scipy.linalg.solve_continuous_lyapunov(reduced, -(changes.T * rates) @ changes)
@@ -60,7 +60,7 @@ def steady_state(network: Network, numbers: Mapping[str, Any], accuracy: Accurac
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _settled(system: MomentSystem, accuracy: Accuracy, numbers: dict[str, Any], mean: jax.Array) -> tuple:
-    problem, n = MomentProblem(system, numbers, frozen=True), len(mean)
+    problem, n = MomentProblem(system, numbers, frozen=True).for_start(mean), len(mean)
     # With no perturbation, a start that lies on an unstable state stays there.
     end = settle(problem, begin(problem, jnp.pad(mean, (0, n))), accuracy)
 

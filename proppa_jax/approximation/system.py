@@ -18,9 +18,21 @@ import sympy
 from proppa_jax.approximation.calculus import value_of, vectorised
 from proppa_jax.approximation.closures import close, covariance_symbol
 from proppa_jax.approximation.matrices import looped_product
+from proppa_jax.approximation.triggers import Triggers
 from proppa_jax.executors.one_kernel import as_one_kernel
-from proppa_jax.network.expressions import TIME, Expr, as_written, names_in, symbol, tally_name
+from proppa_jax.network import timeline
+from proppa_jax.network.expressions import (
+    TIME,
+    Expr,
+    as_written,
+    names_in,
+    substituted,
+    symbol,
+    tally_name,
+    variable_name,
+)
 from proppa_jax.network.network import Network
+from proppa_jax.network.switches import Switches
 
 # A vector of up to this length is solved inside one kernel.
 _MOST_SMALL = 54
@@ -32,20 +44,67 @@ _MOST_WRITTEN_OUT = 300
 class MomentSystem:
     """The vector holds the means, the covariance's upper triangle, and columns of perturbations.
 
+    Its entries are the species, the variables that events set from the state, and any tallies.
+
     A perturbation follows the linearised equations. The rate equations always carry one, so that the step
     control sees the fast modes even at rest, where the derivatives by parameters still need resolving.
     """
 
     network: Network
     closure: str
-    counting: bool = False  # whether the firings of `network.counted` follow the species
+    counting: bool = False  # whether the firings of `network.counted` are entries
     restarted: bool = False  # by a filter, which may leave the mean where a law is negative
     with_transition: bool = False  # whether the perturbations are the whole transition matrix
 
     @cached_property
     def names(self) -> tuple[str, ...]:
         tallies = (tally_name(reaction.name) for reaction in self.network.counted if self.counting)
-        return (*self.network.species, *tallies)
+        return (*self.lasting, *tallies)
+
+    @cached_property
+    def lasting(self) -> tuple[str, ...]:
+        """The entries that are not tallies."""
+        return (*self.network.species, *timeline.carried_variables(self.network))
+
+    @cached_property
+    def scheduled(self) -> tuple[str, ...]:
+        """The variables that are not entries."""
+        return tuple(name for name in map(variable_name, self.network.variables) if name not in self.lasting)
+
+    @cached_property
+    def ranges(self) -> np.ndarray:
+        """The least and the most of each entry, as two rows. Only species have limits."""
+        limits = [self.network.bounds.get(name, (0, np.inf)) for name in self.network.species]
+        return (
+            np.array(limits + [(-np.inf, np.inf)] * (len(self.names) - len(limits)), float).reshape(-1, 2).T
+        )
+
+    @cached_property
+    def triggers(self) -> Triggers:
+        return Triggers(self.network)
+
+    @cached_property
+    def switches(self) -> Switches:
+        reacting = [name for name, steps in zip(self.names, self.changes.T, strict=True) if steps.any()]
+        return Switches([*self._laws, *self.triggers.conditions.values()], reacting)
+
+    @property
+    def has_stops(self) -> bool:
+        return bool(self.network.events) or self.switches.has_breaks
+
+    def means(self, state: jax.Array) -> dict[str, jax.Array]:
+        return {name: state[place] for place, name in enumerate(self.names)}
+
+    def values_at_start(self, numbers: Mapping[str, Any], state: jax.Array) -> dict[str, Any]:
+        """All that the equations read at time 0, before any event."""
+        if not self.has_stops:
+            return dict(numbers)
+        values = {**numbers, **timeline.starting_variables(self.network, numbers), **self.means(state)}
+        return values | self.switches.named(self.switches.held_at(values, 0.0))
+
+    def probe(self, mean: jax.Array) -> jax.Array:
+        """The rate equations' perturbation. It is uneven, so that no symmetry of the network hides a mode."""
+        return jax.lax.stop_gradient(mean) * np.cos(1 + 2.4 * np.arange(len(mean)))
 
     @cached_property
     def changes(self) -> np.ndarray:
@@ -53,7 +112,7 @@ class MomentSystem:
         fired = [
             [tally_name(reaction.name) == name for name in self.names] for reaction in self.network.reactions
         ]
-        changes = np.array(fired, np.int64).reshape(-1, len(self.names))
+        changes = np.array(fired, np.int64).reshape(len(fired), len(self.names))
         changes[:, : len(self.network.species)] = self.network.stoichiometry
         return changes
 
@@ -99,7 +158,9 @@ class MomentSystem:
 
     def equations(self) -> list[Expr]:
         """The derivative of each of `symbols`."""
-        return self._symbolic(self._terms[0], self._terms[0])
+        jumps = dict(zip(self.switches.names, self.switches.jumps, strict=True))
+        terms = [substituted(sympy.S(term), jumps) for term in self._terms[0]]
+        return self._symbolic(terms, terms)
 
     def slope(self, numbers: Mapping[str, Any], time: Any, state: jax.Array) -> jax.Array:
         if not self._is_written_out:
@@ -115,9 +176,9 @@ class MomentSystem:
     def linear_parts(self, numbers: Mapping[str, Any], time: Any, state: jax.Array) -> tuple[Any, Any]:
         """The mean propensities, and the matrix that perturbations follow."""
         terms, (_, rates, slopes, _) = self._term_values(numbers, time, state), self._terms
-        return terms[rates], self._product(self.changes.T, terms[slopes])
+        return terms[rates], self.product(self.changes.T, terms[slopes])
 
-    def _product(self, left: Any, right: jax.Array) -> jax.Array:
+    def product(self, left: Any, right: jax.Array) -> jax.Array:
         return looped_product(left, right) if self.is_small else left @ right
 
     def _noise(self, rates: Any) -> Any:
@@ -127,7 +188,7 @@ class MomentSystem:
         """The equations, for arrays of numbers or of expressions."""
         (_, rates, slopes, skews), gain = self._terms, self.changes.T
         _, covariance, perturbations = self.unpack(state)
-        times = self._product if xp is jnp else np.matmul
+        times = self.product if xp is jnp else np.matmul
         if covariance is not None:
             with_rates = times(terms[slopes], covariance)
             if skews.any():
@@ -156,12 +217,13 @@ class MomentSystem:
         return self._symbolic(terms, noise)
 
     @cached_property
+    def _laws(self) -> list[Expr]:
+        return [self.network.expanded(reaction.law) for reaction in self.network.reactions]
+
+    @cached_property
     def _terms(self) -> tuple[list[Expr], np.ndarray, np.ndarray, np.ndarray]:
         """Zero and the terms that are not, and the places among them of the rates, slopes and skews."""
-        network = self.network
-        laws = [
-            close(network.expanded(each.law), network.species, self.closure) for each in network.reactions
-        ]
+        laws = [close(self.switches.holding(law), self.lasting, self.closure) for law in self._laws]
         terms = [sympy.S.Zero, *(law.rate for law in laws)]
 
         def places(table: list[list[Expr]], width: int) -> np.ndarray:
@@ -184,7 +246,9 @@ class MomentSystem:
 
         A fixed total less a log-normal amount is not log-normal, so only these get log-normal tails.
         """
-        reduced, pivots = sympy.Matrix(self.changes).rref()
+        moves = (timeline.random_directions(self.network, x, self.names) for x in self.network.events)
+        rows = [*self.changes.tolist(), *(row for each in moves for row in each.tolist())]
+        reduced, pivots = sympy.Matrix(rows).applyfunc(sympy.Rational).rref()
         return [self.names[place] for place in pivots], reduced[: len(pivots), :].tolist()
 
     def _term_values(self, numbers: Mapping[str, Any], time: Any, state: jax.Array) -> jax.Array:
@@ -193,7 +257,9 @@ class MomentSystem:
 
     @cached_property
     def _vectorised_terms(self) -> tuple[list[str], Callable[[jax.Array], jax.Array]]:
-        read = sorted(names_in(*self._terms[0]) & set(self.network.numbers))
+        read = sorted(
+            names_in(*self._terms[0]) & {*self.network.numbers, *self.scheduled, *self.switches.names}
+        )
         return read, vectorised(self._terms[0], [*(x.name for x in self.symbols), TIME, *read])
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from proppa_jax.errors import ProppaError, notify
 from proppa_jax.formats.cells import Cells
 from proppa_jax.formats.column_names import match_columns
-from proppa_jax.formats.starts import choose_starts, fixed_counts
+from proppa_jax.formats.starts import before_events, choose_starts, fixed_counts
 from proppa_jax.formats.tables import Data, Source, Table, read_tables
 from proppa_jax.network.expressions import names_in, symbol, tally_name
 from proppa_jax.network.network import COUNT_FAMILIES, Network, Random
@@ -24,6 +24,7 @@ def bind(network: Network, data: Source | Sequence[Source]) -> Observations:
         raise ProppaError("These data mix time series and snapshots. Give one kind here.")
     matches = match_columns(network, data.tables)
     columns = tuple(name for name in network.columns if any(name in match for match in matches))
+    network.require_inputs_until(max(table.times.max() for table in data.tables))
     return (_bind_cells if data.tables[0].snapshots else _bind_series)(network, data, matches, columns)
 
 
@@ -62,12 +63,13 @@ def _bind_series(
         return cells.place(row)
 
     # A stationary start is random, so a row at time 0 is evidence like any other.
-    settable = () if network.stationary else network.species
+    settable = () if network.stationary or network.deterministic else network.species
     exact = [name for name in columns if name in settable and not _is_noisy(network, name)]
     in_values, in_species = list(map(columns.index, exact)), list(map(network.species.index, exact))
     seen = np.full((n_series, len(network.species)), np.nan)
     seen[:, in_species] = np.where(times[:, :1] == 0, values[:, 0, in_values], np.nan)
-    starts = choose_starts(network, seen, fixed_counts(network, constants, n_series), place)
+    fixed = fixed_counts(network, constants, n_series)
+    starts = choose_starts(network, before_events(network, constants, seen, fixed, place), fixed, place)
     values[:, 0, in_values] = np.where(np.isnan(starts[:, in_species]), values[:, 0, in_values], np.nan)
     return Observations(columns, data.labels, n_rows, times, values, constants, starts)
 

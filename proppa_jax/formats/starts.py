@@ -1,4 +1,8 @@
-"""The rule that a noise-free row at time 0 replaces a series' fixed initial counts."""
+"""The rule that a noise-free row at time 0 replaces a series' fixed initial counts.
+
+The row shows the counts after the events at time 0. The starts are those before, so every method applies the
+events as it would to the model's own.
+"""
 
 from collections.abc import Callable, Mapping
 
@@ -6,8 +10,9 @@ import numpy as np
 
 from proppa_jax.errors import ProppaError, notify
 from proppa_jax.network.conservation import conservation_laws
-from proppa_jax.network.expressions import Expr, evaluate, names_in
+from proppa_jax.network.expressions import TIME, Expr, evaluate, names_in, variable_name
 from proppa_jax.network.network import Network
+from proppa_jax.network.timeline import changes
 
 
 def fixed_counts(network: Network, constants: Mapping[str, np.ndarray], n_series: int) -> np.ndarray:
@@ -19,6 +24,56 @@ def fixed_counts(network: Network, constants: Mapping[str, np.ndarray], n_series
         if isinstance(initial, Expr) and names_in(initial) <= numbers.keys():
             counts[:, position] = evaluate(initial, numbers, np)
     return counts
+
+
+def before_events(
+    network: Network,
+    constants: Mapping[str, np.ndarray],
+    seen: np.ndarray,
+    fixed: np.ndarray,
+    place: Callable[[int], str],
+) -> np.ndarray:
+    """The counts that the events at time 0 turn into those `seen`; NaN where their effect is uncertain."""
+    if not network.events or np.isnan(seen).all():
+        return seen
+    numbers, counts = network.resolve({**dict.fromkeys(network.priors, np.nan), **constants}, np), fixed
+    # An event may add one species to another, so a correction can take a round for each.
+    for _ in range(len(network.species) + 1):
+        after = _after_events(network, numbers, counts)
+        shortfall = np.nan_to_num(seen - after)
+        counts = counts + shortfall
+        if not shortfall.any():
+            break
+    is_touched = _differs(after, counts - shortfall)
+    unreachable = (_differs(seen, after) | (counts < 0)) & is_touched & ~_differs(seen, np.round(seen))
+    for series, species in np.argwhere(unreachable)[:1]:
+        raise ProppaError(
+            f"{place(series)}: the row at time 0 has {network.species[species]} = "
+            f"{seen[series, species]:.12g}, but it shows the counts after the events at time 0, which give "
+            f"{_after_events(network, numbers, fixed)[series, species]:.12g}. "
+            "Change the events or the initial counts, or leave the cell empty."
+        )
+    return np.where(np.isnan(after) & ~np.isnan(fixed), np.nan, np.where(is_touched, counts + 0 * seen, seen))
+
+
+def _after_events(network: Network, numbers: Mapping[str, np.ndarray], counts: np.ndarray) -> np.ndarray:
+    values = {**numbers, **dict(zip(network.species, counts.T, strict=True)), TIME: 0.0}
+    values |= {variable_name(name): numbers[name] for name in network.variables}
+    is_eventful = np.zeros(len(counts), bool)
+    with np.errstate(all="ignore"):
+        for event in sorted(network.events, key=lambda event: event.time is None):
+            if event.time is None:  # whether it fires is left to the simulator
+                fires = is_eventful | event.fires_initially
+                assigned = dict.fromkeys(changes(network, event), np.nan)
+            else:
+                fires = np.equal(evaluate(event.time, numbers, np), 0)
+                assigned = {name: evaluate(x, values, np) for name, x in changes(network, event).items()}
+            for name, value in assigned.items():
+                values[name] = np.where(
+                    fires, np.round(value) if name in network.species else value, values[name]
+                )
+            is_eventful |= fires
+    return np.column_stack([np.broadcast_to(values[name], len(counts)) for name in network.species])
 
 
 def choose_starts(

@@ -34,7 +34,7 @@ class Likelihood(Protocol):
         """A joint draw of each series' state at `times` (series, time), given all of its rows.
 
         No time is after the series' last row. The axes are (series, time, entry), and the entries are the
-        species, then the firings since time 0 of each of `network.counted`.
+        species, the carried variables, then the firings since time 0 of each of `network.counted`.
         """
 
 

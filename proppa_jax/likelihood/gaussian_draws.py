@@ -30,8 +30,8 @@ def merged_stops(data: Observations, times: np.ndarray) -> tuple[np.ndarray, np.
     return np.sort(joined), np.where(order < n_rows, order, -1), np.argsort(order)[:, n_rows:]
 
 
-def draw_backwards(key: jax.Array, stops: Stop, is_row: jax.Array, n_species: int) -> jax.Array:
-    """With axes (stop, entry), and tallies that run from time 0."""
+def draw_backwards(key: jax.Array, stops: Stop, is_row: jax.Array, n_lasting: int) -> jax.Array:
+    """With axes (stop, entry), and tallies that run from time 0. They follow `n_lasting` other entries."""
 
     def earlier(later: tuple, current: tuple) -> tuple[tuple, jax.Array]:
         (surprise, precision, transition), (stop, noise) = later, current
@@ -45,7 +45,7 @@ def draw_backwards(key: jax.Array, stops: Stop, is_row: jax.Array, n_species: in
 
     last = jax.tree.map(lambda x: jnp.zeros_like(x[0]), (stops.mean, stops.covariance, stops.transition))
     _, path = jax.lax.scan(earlier, last, (stops, jax.random.normal(key, stops.mean.shape)), reverse=True)
-    closed = jnp.where(is_row[:, None] & (np.arange(path.shape[1]) >= n_species), path, 0.0)
+    closed = jnp.where(is_row[:, None] & (np.arange(path.shape[1]) >= n_lasting), path, 0.0)
     return path + jnp.cumsum(closed, axis=0) - closed
 
 

@@ -14,6 +14,7 @@ from proppa_jax.approximation.system import MomentSystem
 from proppa_jax.likelihood.gaussian_updates import UPDATES, distance
 from proppa_jax.likelihood.measures import RowDensity
 from proppa_jax.network.expressions import TIME, Expr, as_written, names_in
+from proppa_jax.network.timeline import variables_at
 
 ROUNDING_VARIANCE = 1 / 12
 
@@ -38,6 +39,7 @@ class RowUpdate:
 
     def __init__(self, system: MomentSystem, columns: Sequence[str]) -> None:
         network, self._names = system.network, system.names
+        self._network = network
         self._table: dict[Expr, int] = {}
         density = RowDensity(network, columns)
         self.exact = density.exact
@@ -56,7 +58,7 @@ class RowUpdate:
                     family, arguments = self._as_updated(family, arguments)
                     cells.setdefault(family, []).append((places[0], arguments))
             self._groups = [self._group(family, members) for family, members in cells.items()]
-        self._read = sorted(names_in(*self._table) & set(network.numbers))
+        self._read = sorted(names_in(*self._table) & {*network.numbers, *system.scheduled})
         self._values = vectorised(list(self._table), [*self._names, TIME, *self._read])
 
     def __call__(
@@ -68,6 +70,7 @@ class RowUpdate:
         cells: jax.Array,
         rounding: float = ROUNDING_VARIANCE,
     ) -> Belief:
+        numbers = {**numbers, **variables_at(self._network, numbers, time, self._read)}
         fixed = jnp.array([time, *(numbers[name] for name in self._read)], float)
         table = self._values(jnp.concatenate([mean, fixed]))
         belief = Belief(mean, covariance, jnp.zeros(()))
@@ -122,22 +125,25 @@ class RowUpdate:
         return family, [median, arguments[1]]
 
 
-def non_negative(mean: jax.Array, covariance: jax.Array, n_species: int) -> jax.Array:
-    """The mean, moved along the covariance until no species is below zero. Conserved totals stay."""
+def within_range(mean: jax.Array, covariance: jax.Array, ranges: np.ndarray) -> jax.Array:
+    """The mean, moved along the covariance until no entry is out of its range. Conserved totals stay."""
     places = jnp.arange(len(mean))
 
-    def hold_lowest(carry: tuple) -> tuple:
+    def hold_furthest(carry: tuple) -> tuple:
         mean, covariance, count = carry
-        lowest = places == jnp.argmin(jnp.where(places < n_species, mean, 0.0))
-        column = jnp.where(lowest, covariance, 0.0).sum(axis=1)
-        variance, deficit = (jnp.where(lowest, x, 0.0).sum() for x in (column, mean))
+        limits = jnp.where(mean > ranges[1], ranges[1], jnp.where(mean < ranges[0], ranges[0], mean))
+        furthest = places == jnp.argmax(jnp.abs(mean - limits))
+        column = jnp.where(furthest, covariance, 0.0).sum(axis=1)
+        variance, excess = (jnp.where(furthest, x, 0.0).sum() for x in (column, mean - limits))
         gain = jnp.where(variance > 1e-12, column / jnp.maximum(variance, 1e-12), 0.0)
-        return jnp.where(lowest, 0.0, mean - gain * deficit), covariance - jnp.outer(gain, column), count + 1
+        mean = jnp.where(furthest, limits, mean - gain * excess)
+        return mean, covariance - jnp.outer(gain, column), count + 1
 
     def unfinished(carry: tuple) -> jax.Array:
-        return (carry[0][:n_species] < 0).any() & (carry[2] < 2 * n_species)
+        mean, _, count = carry
+        return ((mean < ranges[0]) | (mean > ranges[1])).any() & (count < 2 * np.isfinite(ranges[0]).sum())
 
-    return jax.lax.while_loop(unfinished, hold_lowest, (mean, covariance, 0))[0]
+    return jax.lax.while_loop(unfinished, hold_furthest, (mean, covariance, 0))[0]
 
 
 def _with_cell(

@@ -84,7 +84,7 @@ class JointLikelihood:
         """Roughly in proportion to the cost of each point, where that differs by orders of magnitude."""
         if self.method != "exact":
             return None
-        network = self.parts[0].network
+        network = self.parts[0].network.held
         start = np.nan_to_num(fixed_counts(network, {}, 1)[0])
         with np.errstate(all="ignore"):
             numbers = network.resolve(points, np)

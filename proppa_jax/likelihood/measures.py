@@ -38,6 +38,7 @@ class RowDensity:
                 }
             )
         ]
+        self.reads = names_in(*plain.values(), *(x for _, _, arguments in self.measures for x in arguments))
         for family, _, arguments in self.measures:
             if family == "Distance" and network.sources(*names_in(arguments[0])) & network.priors.keys():
                 raise ProppaError(

@@ -14,9 +14,10 @@ from proppa_jax.errors import ProppaError
 from proppa_jax.likelihood import series
 from proppa_jax.likelihood.base import Params, Score
 from proppa_jax.likelihood.measures import RowDensity
-from proppa_jax.network.expressions import TIME, Expr
+from proppa_jax.network.expressions import Expr
 from proppa_jax.network.network import Network
 from proppa_jax.network.observations import Observations
+from proppa_jax.simulation.readings import values_at
 
 
 class OdeLikelihood:
@@ -51,8 +52,8 @@ class OdeLikelihood:
 
         def of_series(one: series.Series, grid: jax.Array, places: Any, cells: jax.Array) -> tuple[Any, Any]:
             def of_row(time: jax.Array, state: jax.Array, cells: jax.Array) -> jax.Array:
-                entries = dict(zip(self._system.names, state, strict=True))
-                return self._density({**one.numbers, **entries, TIME: time}, cells)
+                values = values_at(self._network, one.numbers, time, state, self._density.reads)
+                return self._density(values, cells)
 
             states, failure = self._solve(one, grid, recount=not data.snapshots)
             rows = (grid, states) if places is None else (grid[places], states[places])
@@ -79,5 +80,7 @@ class OdeLikelihood:
         problem = MomentProblem(self._system, one.numbers, guarded=tuple(range(n_species)))
         path = moment_path(problem, one.mean, one.variance, times, self._accuracy, recount=recount)
         # What is left below zero is rounding, which a Poisson mean cannot bear.
-        rounded = (path.mean < 0) & ((np.arange(path.mean.shape[1]) < n_species) | (path.mean > -1e-6))
+        places = np.arange(path.mean.shape[1])
+        is_tally = places >= len(self._system.lasting)
+        rounded = (path.mean < 0) & ((places < n_species) | (is_tally & (path.mean > -1e-6)))
         return jnp.where(rounded, 0.0, path.mean), path.failure

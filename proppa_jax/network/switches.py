@@ -64,6 +64,11 @@ class Switches:
     def has_breaks(self) -> bool:
         return bool(self.tables or self._watched)
 
+    @property
+    def has_pulses(self) -> bool:
+        """Whether `longest_step` can shorten a step."""
+        return bool(self._phases)
+
     def holding(self, expression: Expr) -> Expr:
         """The expression with one of `names` for each jump."""
         if not self.jumps or TIME not in names_in(expression) or expression.is_Atom:
@@ -171,6 +176,14 @@ class Switches:
         begun = _Search(time, end - time, jnp.zeros(len(first), int), jnp.array(False), jnp.array(False))
         ended = jax.lax.while_loop(lambda x: ~x.found & (x.start < end), narrow, begun)
         return jnp.where(ended.found, ended.start, jnp.inf)
+
+
+def comparisons_in(*conditions: Expr) -> list[Expr]:
+    """Those that the conditions join, leaving out any inside the things compared."""
+    found: list[Expr] = []
+    for condition in conditions:
+        found += [condition] if isinstance(condition, COMPARISONS) else comparisons_in(*condition.args)
+    return list(dict.fromkeys(found))
 
 
 def gap_of(jump: Expr) -> Expr:

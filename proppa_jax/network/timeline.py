@@ -1,18 +1,19 @@
 """What happens at times known in advance: timed events, and the jumps and kinks of laws.
 
-All but the host's `carried_variables` are pure functions, which work under `jit`, `vmap` and `jvp`. `values`
-holds the numbers, and each variable's present value under its `variable_name`.
+The functions of numbers are pure, and work under `jit`, `vmap` and `jvp`. `values` holds the numbers, and
+each variable's present value under its `variable_name`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import sympy
 
-from proppa_jax.network.expressions import TIME, Expr, evaluate, names_in, variable_name
+from proppa_jax.network.expressions import TIME, Expr, evaluate, names_in, symbol, variable_name
 from proppa_jax.network.network import Event, Network
 from proppa_jax.network.switches import Switches
 
@@ -54,18 +55,38 @@ def carried_variables(network: Network) -> tuple[str, ...]:
     return tuple(name for name in map(variable_name, network.variables) if name in random)
 
 
+def random_directions(network: Network, event: Event, names: Sequence[str]) -> np.ndarray:
+    """The directions (direction, name) in which an event moves a state by amounts that depend on it.
+
+    A total that is fixed before the event stays fixed, though at a new value, if it has no part in them.
+    """
+    directions: dict[Expr, np.ndarray] = {}
+    for name, value in changes(network, event).items():
+        for term in sympy.Add.make_args(sympy.expand_mul(value - symbol(name))) if name in names else ():
+            weight, rest = term.as_coeff_Mul()
+            if event.time is None or names_in(rest) & set(names):
+                directions.setdefault(rest, np.zeros(len(names)))[names.index(name)] += float(weight)
+    return np.array(list(directions.values())).reshape(len(directions), len(names))
+
+
 def starting_variables(network: Network, numbers: Mapping[str, Any]) -> dict[str, jax.Array]:
     """Before any event, even one at time 0."""
     return {variable_name(name): jnp.asarray(numbers[name], float) for name in network.variables}
 
 
-def after_event(network: Network, place: Any, time: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+def after_event(
+    network: Network,
+    place: Any,
+    time: Any,
+    values: Mapping[str, Any],
+    rewritten: Callable[[Expr], Expr] = lambda value: value,
+) -> dict[str, Any]:
     """`values` after the event at `place`. An assignment that reads or sets a name not there is left out."""
     before, after = {**values, TIME: time}, dict(values)
     for own_place, event in enumerate(network.events):
         for name, value in changes(network, event).items():
             if name in values and names_in(value) <= before.keys():
-                after[name] = jnp.where(place == own_place, evaluate(value, before), after[name])
+                after[name] = jnp.where(place == own_place, evaluate(rewritten(value), before), after[name])
     return after
 
 
@@ -89,8 +110,12 @@ def through_events(
     ]
 
 
-def variables_at(network: Network, numbers: Mapping[str, Any], time: Any) -> dict[str, jax.Array]:
-    """All but the carried variables, after the events up to and at `time`."""
+def variables_at(
+    network: Network, numbers: Mapping[str, Any], time: Any, read: Collection[str] | None = None
+) -> dict[str, jax.Array]:
+    """All but the carried variables, after the events up to and at `time`; or none, if none is `read`."""
+    if read is not None and not any(variable_name(name) in read for name in network.variables):
+        return {}
     starts, carried = starting_variables(network, numbers), carried_variables(network)
     return through_events(network, numbers, {k: v for k, v in starts.items() if k not in carried}, time)
 

@@ -1,0 +1,44 @@
+"""The part of a model that bears on its data: without the events that surely come after the last row."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from proppa_jax.network.expressions import TIME, Expr, evaluate, names_in
+from proppa_jax.network.functions import Both, Either
+from proppa_jax.network.intervals import enclose
+from proppa_jax.network.network import Event, Network
+from proppa_jax.network.observations import Observations
+
+
+def history_of(network: Network, data: Observations, draws: Mapping[str, np.ndarray]) -> Network:
+    """The network with the events that may fire by some series' last row, under some draw."""
+    last = data.times[:, -1]
+    with np.errstate(all="ignore"):
+        by_draw = {name: np.reshape(values, (-1, 1)) for name, values in draws.items()}
+        numbers = network.resolve({**by_draw, **data.constants}, np)
+
+        def may_fire(event: Event) -> bool:
+            if event.time is None:
+                return _may_hold(network.expanded(event.condition), numbers, last)
+            return not np.all(evaluate(event.time, numbers, np) > last)
+
+        return _with_events(network, tuple(map(may_fire, network.events)))
+
+
+@lru_cache(maxsize=16)
+def _with_events(network: Network, kept: tuple[bool, ...]) -> Network:
+    events = tuple(event for event, is_kept in zip(network.events, kept, strict=True) if is_kept)
+    return network if all(kept) else replace(network, events=events)
+
+
+def _may_hold(condition: Expr, numbers: Mapping[str, Any], last: np.ndarray) -> bool:
+    if names_in(condition) <= {*numbers, TIME}:
+        return not np.all(enclose(condition, numbers, 0 * last, last, np).high == 0)
+    if isinstance(condition, Both | Either):
+        parts = [_may_hold(part, numbers, last) for part in condition.args]
+        return all(parts) if isinstance(condition, Both) else any(parts)
+    return True
