@@ -1,6 +1,7 @@
-"""Exact draws from common distributions inside a step rule, where `jax.random` would not vectorise.
+"""Draws from common distributions inside a step rule, where `jax.random` would not vectorise.
 
 Each function takes a generator and returns (value, next generator). Impossible arguments give NaN.
+All are exact but the `quick` ones, which spend one word and reject nothing.
 """
 
 import math
@@ -11,14 +12,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from proppa_jax.executors.maths import log_of_normal
-from proppa_jax.simulation.generator import Generator
+from proppa_jax.executors.maths import log_of_normal, multiply_add
+from proppa_jax.simulation.generator import Generator, rotate, unit_interval
 
 Draw = tuple[jax.Array, Generator]
 Number = jax.Array | float
 
 # From this mean on, rejection is valid and is quicker than inversion.
 _LARGE_POISSON_MEAN = 10.0
+# How many copies of a sampler `each` writes out.
+_COPIES = 4
 
 
 def by_rejection(
@@ -30,6 +33,29 @@ def by_rejection(
     start = (blank, jnp.asarray(True), generator)
     value, _, generator = lax.while_loop(lambda last: last[1], lambda last: attempt(last[2]), start)
     return value, generator
+
+
+def each(
+    sampler: Callable[[Generator, jax.Array], Draw], generator: Generator, arguments: Sequence[jax.Array]
+) -> tuple[list[jax.Array], Generator]:
+    """A draw for each argument. They queue past a few copies of the sampler, so the code stays short."""
+    n_turns = math.ceil(len(arguments) / _COPIES)
+    size = math.ceil(len(arguments) / max(n_turns, 1))
+
+    def turn(state: tuple[Any, list[jax.Array], Generator]) -> tuple[Any, list[jax.Array], Generator]:
+        done, queue, generator = state
+        drawn = []
+        for argument in queue[:size]:
+            value, generator = sampler(generator, argument)
+            drawn.append(value)
+        return done + 1, [*queue[size:], *drawn], generator
+
+    padding = [0.0] * (n_turns * size - len(arguments))
+    start = (0, [jnp.float64(argument) for argument in (*arguments, *padding)], generator)
+    _, values, generator = (
+        lax.while_loop(lambda s: s[0] < n_turns, turn, start) if n_turns > 1 else turn(start)
+    )
+    return values[: len(arguments)], generator
 
 
 def exponential(generator: Generator) -> Draw:
@@ -49,6 +75,17 @@ def normal(generator: Generator) -> Draw:
 
     (x, radius_squared), generator = by_rejection(generator, attempt)
     return x * jnp.sqrt(-2 * log_of_normal(radius_squared) / radius_squared), generator
+
+
+@jax.jit
+def quick_normal(generator: Generator) -> Draw:
+    """Box and Muller's method, with a sine that is right to 6e-8."""
+    word, generator = generator.word()
+    angle = math.pi * (unit_interval(rotate(word, 32)) - 0.5)
+    sine = jnp.float64(0)
+    for power in range(11, 0, -2):
+        sine = multiply_add(sine, angle * angle, (-1) ** (power // 2) / math.factorial(power))
+    return jnp.sqrt(-2 * log_of_normal(unit_interval(word), n_terms=4)) * sine * angle, generator
 
 
 @jax.jit
@@ -91,6 +128,24 @@ def poisson(generator: Generator, mean: Number) -> Draw:
         ),
     )
     return jnp.where(valid, value, jnp.nan), generator
+
+
+@jax.jit
+def quick_poisson(generator: Generator, mean: jax.Array) -> Draw:
+    """Exact below a mean of 10. From there on it is a Cornish-Fisher quantile, right to 2e-4 in probability."""
+
+    def by_expansion() -> jax.Array:
+        z, sd = quick_normal(generator)[0], jnp.sqrt(mean)
+        count = jnp.floor(mean + sd * z + (2 + z * z) * (1 / 6 - z / (72 * sd)))
+        return jnp.where(mean < jnp.inf, jnp.maximum(count, 0.0), jnp.nan)
+
+    def by_inversion() -> jax.Array:
+        return _poisson_by_inversion(generator, jnp.minimum(mean, _LARGE_POISSON_MEAN))[0]
+
+    def positive() -> jax.Array:
+        return lax.cond(mean >= _LARGE_POISSON_MEAN, by_expansion, by_inversion)
+
+    return lax.cond(mean > 0, positive, lambda: jnp.where(mean == 0, 0.0, jnp.nan)), generator.word()[1]
 
 
 def _poisson_by_inversion(generator: Generator, mean: jax.Array) -> Draw:
