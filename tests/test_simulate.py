@@ -297,7 +297,6 @@ def test_a_measure_with_impossible_arguments_is_reported():
         ({"params": {"k": [1, 2]}, "n_paths": 3}, "lengths must agree"),
         ({"n_paths": 0}, "n_paths must be a whole number"),
         ({"seed": -1}, "seed must be"),
-        ({"method": "tau-leap"}, "'tau-leap' is not built yet"),
         ({"method": "sssa"}, "Did you mean 'ssa'"),
         ({"precision": "half"}, "no precision"),
     ],

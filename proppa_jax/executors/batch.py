@@ -13,8 +13,8 @@ from jax.custom_batching import custom_vmap
 from proppa_jax.errors import ProppaError
 from proppa_jax.executors import xla
 from proppa_jax.executors.program import Program, Tree, trace
+from proppa_jax.executors.vector.ir import UnsupportedError
 from proppa_jax.executors.vector.kernel import compile_kernel
-from proppa_jax.executors.vector.primitives import UnsupportedError
 from proppa_jax.executors.vector.probe import obstacle
 
 EXECUTORS = ("auto", "vector", "xla")

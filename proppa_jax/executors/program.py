@@ -25,9 +25,10 @@ class Program:
             keep(records)
         results = finish(state)
 
-    All leaves are scalars. `records` is a tuple of groups; a group is a tuple of floats of one type, and
-    becomes an array with axes (row, member) that is NaN from a stop on. Lanes that have nothing to do may
-    be stepped too, so an inner loop must end whatever its input.
+    Leaves are scalars, or vectors that are read and changed an element at a time. `records` is a tuple of
+    groups; a group is a tuple of floats of one type, and becomes an array with axes (row, member) that is
+    NaN from a stop on. Lanes that have nothing to do may be stepped too, so an inner loop must end whatever
+    its input.
     """
 
     begin: Callable[[Tree], Tree]
@@ -47,6 +48,7 @@ class Traced:
     visit: ClosedJaxpr
     finish: ClosedJaxpr
     groups: tuple[tuple[int, np.dtype], ...]  # the size and type of each group of records
+    n_leaves: tuple[int, ...]  # in each group
     results: Any  # the tree structure of what `finish` returns
 
     @property
@@ -57,16 +59,20 @@ class Traced:
     def state_types(self) -> list[np.dtype]:
         return [aval.dtype for aval in self.begin.out_avals]
 
+    @property
+    def has_arrays(self) -> bool:
+        return any(aval.shape for aval in self.begin.out_avals)
+
     def split_visit(self, values: Sequence[Any]) -> tuple[list[Any], list[list[Any]], Any]:
         """`visit`'s flat results as (state, groups of records, stop)."""
         remaining = iter(values)
         state = [next(remaining) for _ in self.begin.out_avals]
-        return state, [[next(remaining) for _ in range(size)] for size, _ in self.groups], next(remaining)
+        return state, [[next(remaining) for _ in range(n)] for n in self.n_leaves], next(remaining)
 
     def output_shapes(self, operands: Sequence[jax.Array]) -> list[jax.ShapeDtypeStruct]:
         """The records, then the results, of a batch.
 
-        The operands are the inputs (path,), the times (path, row) and the cells (path, row). One that
+        The operands are the inputs (path, ...), the times (path, row) and the cells (path, row). One that
         all paths share has a first axis of length 1.
         """
         [n_paths] = np.broadcast_shapes(*(operand.shape[:1] for operand in operands))
@@ -87,7 +93,8 @@ def trace(program: Program, inputs: Tree, cells: Tree) -> Traced:
         due=jax.make_jaxpr(program.due)(state, time),
         visit=visit,
         finish=finish,
-        groups=tuple((len(group), group[0].dtype) for group in groups),
+        groups=tuple((sum(leaf.size for leaf in group), group[0].dtype) for group in groups),
+        n_leaves=tuple(map(len, groups)),
         results=jax.tree.structure(results),
     )
 

@@ -65,7 +65,7 @@ def execute(program: Traced, operands: Sequence[jax.Array]) -> list[jax.Array]:
         done = due & (stop | (lanes.row == n_rows - 1))
         records = [
             output.at[jnp.where(due & ~stop, lanes.path, n_paths), lanes.row].set(
-                jnp.stack(group, 1), mode="drop"
+                jnp.column_stack(group), mode="drop"
             )
             for output, group in zip(lanes.outputs[:n_groups], groups, strict=True)
         ]
@@ -91,4 +91,4 @@ def execute(program: Traced, operands: Sequence[jax.Array]) -> list[jax.Array]:
 
 
 def _where(mask: jax.Array, new: Sequence[jax.Array], old: Sequence[jax.Array]) -> list[jax.Array]:
-    return [jnp.where(mask, after, before) for after, before in zip(new, old, strict=True)]
+    return [jnp.where(mask, after.T, before.T).T for after, before in zip(new, old, strict=True)]

@@ -28,6 +28,7 @@ _FUNCTION_NAMES = {
 }
 
 
+@functools.lru_cache(maxsize=1 << 16)  # SymPy empties its own cache at each `as_written`
 def symbol(name: str) -> sympy.Symbol:
     return sympy.Symbol(name, real=True)
 
@@ -58,21 +59,25 @@ def as_written() -> Any:
     return distribute(False)
 
 
+def rebuilt(node: Expr, parts: Iterable[Expr]) -> Expr:
+    """Calls are left unevaluated, or SymPy would rewrite some into functions of complex numbers."""
+    return node.func(*parts, evaluate=node.is_Add or node.is_Mul or node.is_Pow)
+
+
 def substituted(expression: Expr, replacements: Mapping[str, Expr]) -> Expr:
-    """Calls are left unevaluated, or SymPy would rewrite some into functions of complex numbers.
+    """A name inside `initial` stays as it is."""
 
-    A name inside `initial` stays as it is.
-    """
-
-    def rebuilt(node: Expr) -> Expr:
+    def replaced(node: Expr) -> Expr:
         if isinstance(node, Initially):
             return node
         if node.is_Symbol or not names_in(node) & replacements.keys():
             return replacements.get(node.name, node) if node.is_Symbol else node
-        return node.func(*map(rebuilt, node.args), evaluate=node.is_Add or node.is_Mul or node.is_Pow)
+        return rebuilt(node, map(replaced, node.args))
 
+    if not names_in(expression) & replacements.keys():
+        return expression
     with as_written():
-        return rebuilt(expression)
+        return replaced(expression)
 
 
 def evaluate(expression: Expr, values: Mapping[str, Any], xp: ModuleType = jnp) -> Any:

@@ -213,6 +213,11 @@ class Network:
                 found[name] = substituted(definition, found)
         return found
 
+    @cached_property
+    def limits(self) -> np.ndarray:
+        """The least, then the most, of each species."""
+        return np.array([self.bounds.get(name, (0, np.inf)) for name in self.species], float).T
+
     def on_range(self, reaction: Reaction, species: str) -> tuple[float, float]:
         """The least and the most of a species at which a jump process lets a reaction fire."""
         (lower, upper), change = self.bounds.get(species, (0, np.inf)), reaction.change(species)

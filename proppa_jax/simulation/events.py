@@ -1,7 +1,6 @@
 """A model's events, added to any step rule. They fall at their own times, whatever the output times are."""
 
 import functools
-from collections import ChainMap
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +11,7 @@ from jax import lax
 from proppa_jax.network.expressions import TIME, evaluate, names_in, variable_name
 from proppa_jax.network.intervals import enclose
 from proppa_jax.network.network import Network
-from proppa_jax.simulation.rule import Ending, Numbers, Start, all_of, idle_budget
+from proppa_jax.simulation.rule import Ending, Numbers, Start, all_of, at_time, idle_budget
 from proppa_jax.simulation.status import Status
 from proppa_jax.simulation.windows import FIRST_SPAN, fit_window
 
@@ -86,7 +85,7 @@ class Eventful:
     def _fired(self, state: _Agenda) -> _Agenda:
         """Fire the first event that waits at the next stop, if there is one."""
         now = state.next_stop
-        values = self._values_at(state.process, now)
+        values = at_time(self.values(state), now)
         changes = {name: values[name] for assignments in self._assignments for name in assignments}
         times, culprit, is_free = [], state.culprit, jnp.asarray(True)
         for place, (time, assignments) in enumerate(zip(state.times, self._assignments, strict=True)):
@@ -114,7 +113,7 @@ class Eventful:
 
     def _looked(self, state: _Agenda) -> _Agenda:
         """Put on the agenda each event whose condition has become true, and find the next stop."""
-        values, times = self._values_at(state.process, state.now), list(state.times)
+        values, times = at_time(self.values(state), state.now), list(state.times)
         held = tuple(jnp.asarray(evaluate(condition, values)) != 0 for condition in self._conditions.values())
         for place, before, after in zip(self._conditions, state.held, held, strict=True):
             times[place] = jnp.where(after & ~before, state.now, times[place])
@@ -128,9 +127,6 @@ class Eventful:
             state = state._replace(review=window.end, span=window.span)
         next_stop = functools.reduce(jnp.minimum, times, state.review)
         return state._replace(times=tuple(times), held=held, next_stop=next_stop)
-
-    def _values_at(self, process: Any, time: jax.Array) -> Numbers:
-        return ChainMap({TIME: jnp.maximum(time, 0.0)}, self._rule.values(process))
 
     def due(self, state: _Agenda, until: jax.Array) -> jax.Array:
         return (self._rule.due(state.process, until) & (state.next_stop > until)) | self.failed(state)

@@ -12,6 +12,7 @@ import numpy as np
 from proppa_jax.network.expressions import evaluate, names_in, symbol
 from proppa_jax.network.network import Network
 from proppa_jax.simulation.noise import ColumnReader
+from proppa_jax.simulation.packed import leading
 
 Records = tuple[tuple[jax.Array, ...], ...]
 
@@ -38,13 +39,17 @@ class Recorder:
     example_memory = example_cells = ()
 
     def __init__(self, network: Network, names: Sequence[str], columns: Sequence[str]) -> None:
+        self._names = names
         self._recorded = [network.expanded(symbol(name)) for name in names]
         self.columns, self.reads = ColumnReader(network, columns), names_in(*self._recorded)
 
     def visit(
         self, memory: Any, values: Mapping[str, jax.Array], row: Sequence[jax.Array], cells: Any
     ) -> tuple[Any, Records, jax.Array]:
-        recorded = [jnp.asarray(evaluate(expression, values)) for expression in self._recorded]
+        whole = leading(values, self._names)
+        recorded = (
+            [jnp.asarray(evaluate(each, values)) for each in self._recorded] if whole is None else [whole]
+        )
         dtype = functools.reduce(np.promote_types, (value.dtype for value in recorded), np.dtype(np.float32))
         groups = (tuple(value.astype(dtype) for value in recorded), tuple(row))
         return memory, tuple(group for group in groups if group), jnp.asarray(False)

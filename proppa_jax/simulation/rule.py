@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
+from proppa_jax.network.expressions import TIME
 from proppa_jax.simulation.generator import Generator
 from proppa_jax.simulation.status import Status
 
@@ -19,7 +20,7 @@ class Start(NamedTuple):
     """All that a path starts from."""
 
     numbers: Numbers  # with the `variable_name` of each number that events change
-    counts: tuple[jax.Array, ...]
+    counts: Any  # one for each species
     time: jax.Array  # below 0 for a burn-in, during which laws read the time as 0
     generator: Generator
     max_events: jax.Array  # negative for a path that is not to run
@@ -60,7 +61,7 @@ class StepRule(Protocol):
     def failed(self, state: Any) -> jax.Array: ...
 
     def values(self, state: Any) -> Numbers:
-        """What expressions can read: the numbers and the network's `entries`."""
+        """What expressions can read: the numbers and the network's `entries`, as a dict or `Packed`."""
 
     def resume(self, state: Any, time: jax.Array, changes: Numbers) -> Any:
         """Go on from `time`, at which the path is due, with new values for some species and numbers."""
@@ -74,7 +75,7 @@ class ExactRule(StepRule, Protocol):
     """A step fires one jump at most, and then finds the time of the next."""
 
     def prepare(self, start: Start) -> Start:
-        """The start in the form that `begin` takes. This runs outside the executor."""
+        """The start that `begin` takes, from one with a vector of counts. It runs outside the executor."""
 
     def clock(self, state: Any) -> jax.Array:
         """The time of the next step, or NaN once the path has failed."""
@@ -86,6 +87,16 @@ class ExactRule(StepRule, Protocol):
 def idle_budget(max_events: jax.Array) -> jax.Array:
     """How many steps may fire no reaction, so that a path's work is bounded."""
     return 4 * jnp.clip(max_events, 0, 2**60) + 2**20
+
+
+def at_time(values: Any, time: jax.Array) -> Numbers:
+    """A rule's `values`, with the time as expressions read it."""
+    return values | {TIME: jnp.maximum(time, 0.0)}
+
+
+def unstacked(start: Start) -> Start:
+    """From a vector of counts to the scalars that most rules begin with."""
+    return start._replace(counts=tuple(start.counts))
 
 
 def all_of(conditions: Iterable[jax.Array]) -> jax.Array:

@@ -1,7 +1,6 @@
 """Join a step rule, an observer and an executor into a pure function of one path."""
 
 import functools
-from collections import ChainMap
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,14 +12,15 @@ import numpy as np
 from proppa_jax.errors import ProppaError
 from proppa_jax.executors.batch import Runner
 from proppa_jax.executors.program import Program
-from proppa_jax.network.expressions import TIME, variable_name
+from proppa_jax.network.expressions import variable_name
 from proppa_jax.network.network import Network
 from proppa_jax.simulation import uncertainty
 from proppa_jax.simulation.events import Eventful
 from proppa_jax.simulation.generator import Generator, seeded
 from proppa_jax.simulation.methods import STEP_RULES
 from proppa_jax.simulation.observers import Observer
-from proppa_jax.simulation.rule import Ending, Start
+from proppa_jax.simulation.packed import stacked
+from proppa_jax.simulation.rule import Ending, Start, at_time, unstacked
 from proppa_jax.simulation.settling import Settler
 from proppa_jax.simulation.status import Status
 from proppa_jax.simulation.windows import just_after
@@ -66,7 +66,7 @@ class PathSampler:
         rule: Any = STEP_RULES[options.method](
             network, PRECISIONS[options.precision], redraw if is_exact else options.tolerance
         )
-        self._prepare = rule.prepare if is_exact else lambda start: start
+        self._prepare = rule.prepare if is_exact else unstacked
         self._rule = Eventful(network, rule) if network.events else rule
         self.is_differentiable = rule.is_differentiable
         observer.columns.continuous = rule.is_continuous
@@ -75,7 +75,7 @@ class PathSampler:
 
         number, generator = np.float64(0), Generator(*np.zeros(2, np.uint64))  # type: ignore[arg-type]
         numbers = dict.fromkeys([*self._numbers, *map(variable_name, network.variables)], number)
-        start = Start(numbers, (number,) * len(network.species), number, generator, np.int64(0))  # type: ignore
+        start = Start(numbers, np.zeros(len(network.species)), number, generator, np.int64(0))  # type: ignore
         noise = generator if observer.columns.is_noisy else None
         example = _Path(jax.eval_shape(self._prepare, start), observer.example_memory, noise)
         self._runner = Runner(
@@ -84,7 +84,7 @@ class PathSampler:
         self.executor = self._runner.executor
         self._burn_in, self._settler = options.burn_in, None
         if network.stationary and options.burn_in == "auto":
-            self._settler = Settler(network, start, options.executor, redraw)
+            self._settler = Settler(network, unstacked(start), options.executor, redraw)
         # What a path needs beside its inputs and records.
         self.scratch_bytes = self._settler.bytes_per_path if self._settler else 0
         self.scratch_bytes += 8 * sum(
@@ -110,17 +110,16 @@ class PathSampler:
         the numbers that they change at `variables`.
         """
         network = self._network
-        amounts = uncertainty.initial_amounts(network, numbers, seed)
+        amounts = stacked(uncertainty.initial_amounts(network, numbers, seed))
         if starts is not None:
-            amounts = [
-                jnp.where(jnp.isnan(given), own, given) for given, own in zip(starts, amounts, strict=True)
-            ]
-        counts = tuple(
-            jnp.where((amount >= 0) & (amount < np.inf), amount, np.nan)
-            if self._rule.is_continuous and not self._settler
-            else uncertainty.as_count(amount, uncertainty.has_fixed_start(network, species))
-            for species, amount in zip(network.species, amounts, strict=True)
-        )
+            amounts = jnp.where(jnp.isnan(starts), amounts, starts)
+        if self._rule.is_continuous and not self._settler:
+            counts = jnp.where((amounts >= 0) & (amounts < np.inf), amounts, np.nan)
+        else:
+            is_fixed = [uncertainty.has_fixed_start(network, species) for species in network.species]
+            counts = uncertainty.as_count(amounts, np.array(is_fixed))
+        if network.bounds:
+            counts = jnp.where((counts >= network.limits[0]) & (counts <= network.limits[1]), counts, np.nan)
         present = {variable_name(name): (variables or numbers)[name] for name in network.variables}
         start = Start(
             numbers={**{name: numbers[name] for name in self._numbers}, **present},
@@ -137,18 +136,16 @@ class PathSampler:
             records, (ending, result) = self._runner(
                 path._replace(process=self._prepare(start)), times, cells
             )
-        status = jnp.where(jnp.isnan(sum(counts)), np.int32(Status.BAD_INITIAL_COUNT), ending.status)
+        status = jnp.where(jnp.isnan(counts).any(), np.int32(Status.BAD_INITIAL_COUNT), ending.status)
         return Outcome(records, ending._replace(status=status), result)
 
     def _run_settled(self, seed: jax.Array, path: _Path, times: Any, cells: Any) -> tuple[list, tuple]:
         """Start before time 0, early enough to be stationary by then."""
         start, before = path.process, Ending.of_no_events()
         if self._settler:
-            counts, burn_in, before = self._settler(
-                seed, start.numbers, jnp.stack(start.counts), start.max_events
-            )
+            counts, burn_in, before = self._settler(seed, start.numbers, start.counts, start.max_events)
             left = jnp.where(before.status == 0, start.max_events - before.n_events, -1)
-            start = start._replace(counts=tuple(counts), time=-burn_in, max_events=left)
+            start = start._replace(counts=counts, time=-burn_in, max_events=left)
         else:
             start = start._replace(time=-jnp.float64(self._burn_in))
         # A blank row at time 0 clears the tallies of the burn-in.
@@ -164,7 +161,7 @@ class PathSampler:
         rule, observer = self._rule, self._observer
 
         def visit(path: _Path, time: jax.Array, cells: Any) -> tuple[_Path, Any, jax.Array]:
-            values = ChainMap({TIME: time}, rule.values(path.process))
+            values = at_time(rule.values(path.process), time)
             row, noise = observer.columns(values, path.noise)
             memory, records, stop = observer.visit(path.memory, values, row, cells)
             process = rule.restart_tallies(path.process)

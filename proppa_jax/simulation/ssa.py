@@ -20,7 +20,7 @@ from proppa_jax.network.expressions import names_in
 from proppa_jax.network.network import Network
 from proppa_jax.simulation.generator import Generator, rotate, unit_interval
 from proppa_jax.simulation.kinetics import JumpLaw
-from proppa_jax.simulation.rule import Ending, Numbers, Redraw, Start, all_of
+from proppa_jax.simulation.rule import Ending, Numbers, Redraw, Start, all_of, unstacked
 from proppa_jax.simulation.status import Status
 
 
@@ -32,7 +32,7 @@ class Jumping(NamedTuple):
     generator: Generator
     n_events: jax.Array
     max_events: jax.Array
-    redraws: jax.Array | None  # whether the next step draws the imprecise numbers again
+    redraws: Any  # whether the next step draws the imprecise numbers again, or None if there are none
 
 
 class DirectMethod:
@@ -54,7 +54,7 @@ class DirectMethod:
         self.reads = names_in(*(part for law in laws.values() for part in (law.rate, law.shape)))
 
     def prepare(self, start: Start) -> Start:
-        return start
+        return unstacked(start)
 
     def begin(self, start: Start) -> Jumping:
         tallies = [0] * (len(self._names) - self._n_species)
@@ -73,11 +73,8 @@ class DirectMethod:
         propensities, signs = self._propensities(numbers, counts)
         *thresholds, total = list(itertools.accumulate(propensities)) or [jnp.zeros((), self._dtype)]
 
-        # One word serves both draws: each reads the other's half only below 2^-32.
-        word, generator = generator.word()
-        waiting = -log_of_normal(unit_interval(rotate(word, 32)), n_terms=4) / jnp.abs(total)
+        waiting, uniform, generator = jump_draws(generator, total)
         below_one = 1 - np.finfo(self._dtype).eps
-        uniform = unit_interval(word)
         target = total * (uniform if self._dtype == np.float64 else below_one * uniform.astype(self._dtype))
         passed = [target >= threshold for threshold in thresholds]
 
@@ -156,6 +153,13 @@ class DirectMethod:
     def _fits(self, counts: Sequence[jax.Array]) -> jax.Array:
         limit = self._largest_exact if self._may_overflow else self._largest_exact / 2
         return all_of(count < limit for count in counts)
+
+
+def jump_draws(generator: Generator, total: jax.Array) -> tuple[jax.Array, jax.Array, Generator]:
+    """A waiting time and a uniform from one word. Each reads the other's half only below 2^-32."""
+    word, generator = generator.word()
+    waiting = -log_of_normal(unit_interval(rotate(word, 32)), n_terms=4) / jnp.abs(total)
+    return waiting, unit_interval(word), generator
 
 
 def uncounted(state: Any, time: jax.Array, jumped: Any) -> jax.Array:

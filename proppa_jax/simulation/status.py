@@ -25,7 +25,7 @@ _REASONS = {
     Status.FINISHED: "finished",
     Status.EVENT_BUDGET: "reached the cap of {max_events:,} events (max_events)",
     Status.BAD_PROPENSITY: "met a negative, infinite or undefined propensity",
-    Status.BAD_INITIAL_COUNT: "started from a count that is negative or not a whole number",
+    Status.BAD_INITIAL_COUNT: "started from a count that is negative, past a bound or not a whole number",
     Status.COUNT_OVERFLOW: "reached a count too large to hold exactly",
     Status.DIVERGES: "had no stationary law to start from, since a mean count grows without bound",
     Status.UNSETTLED: (

@@ -5,7 +5,6 @@ their propensities over a window of time, and each fires with the chance that th
 """
 
 import itertools
-from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from proppa_jax.network.expressions import TIME, names_in
+from proppa_jax.network.expressions import names_in
 from proppa_jax.network.network import Network
 from proppa_jax.simulation import variates
 from proppa_jax.simulation.generator import Generator, seeded
 from proppa_jax.simulation.kinetics import JumpLaw
-from proppa_jax.simulation.rule import Ending, ExactRule, Numbers, Start, idle_budget
+from proppa_jax.simulation.rule import Ending, ExactRule, Numbers, Start, at_time, idle_budget
 from proppa_jax.simulation.status import Status
 from proppa_jax.simulation.windows import FIRST_SPAN, fit_window
 
@@ -69,7 +68,7 @@ class Thinning:
         others = self._others.step(state.others, until)
         values = self._others.values(others)
 
-        def judge(end: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def judge(end: jax.Array) -> tuple[jax.Array, Any]:
             span = (jnp.maximum(now, 0.0), jnp.maximum(end, 0.0))
             lows, highs = zip(*(law.enclosure(values, *span) for law in self._laws.values()), strict=True)
             high, low = (sum(jnp.maximum(x, 0.0) for x in ends) for ends in (highs, lows))
@@ -91,7 +90,7 @@ class Thinning:
 
     def _arrive(self, state: _Racing) -> _Racing:
         """Fire the candidate, or let it pass."""
-        values = ChainMap({TIME: jnp.maximum(state.clock, 0.0)}, self._others.values(state.others))  # type: ignore[arg-type]
+        values = at_time(self._others.values(state.others), state.clock)
         propensities = [law.propensity(values, np.dtype(np.float64))[0] for law in self._laws.values()]
         culprit = state.culprit
         for index, propensity in reversed(list(zip(self._laws, propensities, strict=True))):

@@ -82,7 +82,7 @@ def has_fixed_start(network: Network, species: str) -> bool:
     return isinstance(initial, Expr) and not network.sources(*names_in(initial)) & network.priors.keys()
 
 
-def initial_amounts(network: Network, numbers: Mapping[str, Any], seed: jax.Array) -> list[jax.Array]:
+def initial_amounts(network: Network, numbers: Mapping[str, Any], seed: jax.Array) -> list[Any]:
     amounts = []
     for stream, species in enumerate(network.species, _FIRST_DRAW_STREAM + len(network.priors)):
         initial = network.initial[species]
@@ -94,15 +94,14 @@ def initial_amounts(network: Network, numbers: Mapping[str, Any], seed: jax.Arra
             amounts.append(evaluate(initial, numbers))
         else:
             amounts.append(draw(initial, seeded(seed, stream))[0])
-    return [jnp.asarray(amount, jnp.float64) for amount in amounts]
+    return [np.float64(x) if isinstance(x, float) else jnp.asarray(x, jnp.float64) for x in amounts]
 
 
-def as_count(amount: Any, is_fixed: bool, xp: Any = jnp) -> Any:
+def as_count(amount: Any, is_fixed: Any, xp: Any = jnp) -> Any:
     """The nearest whole number, or NaN if that is negative or a fixed amount was never meant as one."""
     count = xp.round(amount)
     valid = (count >= 0) & (count < np.inf)
-    if is_fixed:
-        valid &= xp.abs(amount - count) <= _WHOLE_TOLERANCE + 1e-14 * count
+    valid &= np.logical_not(is_fixed) | (xp.abs(amount - count) <= _WHOLE_TOLERANCE + 1e-14 * count)
     return xp.where(valid, xp.abs(count), np.nan)
 
 

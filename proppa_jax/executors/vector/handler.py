@@ -139,7 +139,7 @@ def _new_job(frame: _Struct, program: Traced, n_operands: int, n_outputs: int) -
         b.write(tail, place, buffer["data"])
     for place, buffer in enumerate(operands):
         shared = b.icmp_signed("==", b.read(buffer["dims"], 0, INT64), INT64(1))
-        stride = INT64(1) if place < program.n_inputs else n_rows
+        stride = INT64(program.begin.in_avals[place].size) if place < program.n_inputs else n_rows
         b.write(tail, n_operands + n_outputs + place, b.select(shared, INT64(0), stride))
     for buffer, (n_members, dtype) in zip(outputs, program.groups, strict=False):
         _ask_for_huge_pages(

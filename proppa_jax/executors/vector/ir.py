@@ -12,6 +12,10 @@ VOID = ir.VoidType()
 NULL = ir.Constant(POINTER, None)
 
 
+class UnsupportedError(Exception):
+    """The program, or this platform, needs the XLA executor."""
+
+
 def scalar_type(dtype: np.dtype) -> ir.Type:
     if dtype.kind == "f":
         return {4: ir.FloatType, 8: ir.DoubleType}[dtype.itemsize]()

@@ -14,7 +14,7 @@ import llvmlite.binding as llvm
 from proppa_jax.executors.host import INTERRUPT_FLAG
 from proppa_jax.executors.program import Traced
 from proppa_jax.executors.vector import handler
-from proppa_jax.executors.vector.primitives import UnsupportedError
+from proppa_jax.executors.vector.ir import UnsupportedError
 
 # By target name. XLA may call a kernel until the process ends, so no engine is ever freed.
 _ENGINES: dict[str, llvm.ExecutionEngine] = {}
@@ -33,7 +33,8 @@ class Kernel:
 def compile_kernel(program: Traced, width: int | None = None) -> Kernel:
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         raise UnsupportedError(f"{platform.system()} on {platform.machine()}")
-    code = str(handler.build_module(program, width or _host_width()))
+    # Gathering from an array in each lane is no faster than taking the paths one at a time.
+    code = str(handler.build_module(program, 1 if program.has_arrays else width or _host_width()))
     # A name that depends only on the code keeps JAX's persistent cache valid.
     target = f"proppa_jax_{hashlib.sha256(code.encode()).hexdigest()[:32]}"
     with _COMPILING:

@@ -5,12 +5,15 @@ that the path has passed, and refills the lane once the path is over.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
 from proppa_jax.executors.program import Traced, changed_leaves
+from proppa_jax.executors.vector.arrays import Array, borrowed, is_array
+from proppa_jax.executors.vector.control import Slot
 from proppa_jax.executors.vector.ir import BIT, BYTE, INT64, Builder, scalar_type
 from proppa_jax.executors.vector.primitives import Lowering
 
@@ -49,7 +52,10 @@ class LaneLoop:
             builder.write(memory, 0, ir.Constant(ir.VectorType(INT64, width), None))
             return memory
 
-        self.state = [per_lane() for _ in self.types]
+        self.state: list[Any] = [
+            Array.reserved(builder, aval.size, aval.dtype) if is_array(aval) else per_lane()
+            for aval in program.begin.out_avals
+        ]
         self.until, self.path, self.row = per_lane(), per_lane(), per_lane()
         self.busy = builder.variable(INT64(0))  # a bit for each lane that holds a path
         self.next_path, self.block_end = builder.variable(INT64(0)), builder.variable(INT64(0))
@@ -66,37 +72,42 @@ class LaneLoop:
                 waiting.set(b.and_(lanes, b.sub(lanes, INT64(1))))
             go_on_if(b.nonzero(self.busy.get()))
             go_on_if(b.not_(b.nonzero(b.load_atomic(self.batch.interrupt, "monotonic", 1, typ=BYTE))))
-            # A single long path should not pay for empty lanes.
-            with b.if_else(b.nonzero(b.lshr(self.busy.get(), INT64(FEW_LANES)))) as (many, few):
-                with many:
-                    waiting.set(self._step_until_due(self.width))
-                with few:
-                    waiting.set(self._step_until_due(FEW_LANES))
+            if self.width <= FEW_LANES:
+                waiting.set(self._step_until_due(self.width))
+            else:
+                # A single long path should not pay for empty lanes.
+                with b.if_else(b.nonzero(b.lshr(self.busy.get(), INT64(FEW_LANES)))) as (many, few):
+                    with many:
+                        waiting.set(self._step_until_due(self.width))
+                    with few:
+                        waiting.set(self._step_until_due(FEW_LANES))
         return b.nonzero(self.busy.get())
 
     def _step_until_due(self, width: int) -> ir.Value:
         """The hot loop, over the first `width` lanes. Returns a bit for each lane that has fallen due."""
         b, busy = self.builder, self.busy.get()
-        lowering = Lowering(
-            b, width, active=b.bitcast(b.trunc(busy, ir.IntType(width)), ir.VectorType(BIT, width))
-        )
+        lowering = self.scalar
+        if width > 1:
+            lowering = Lowering(
+                b, width, b.bitcast(b.trunc(busy, ir.IntType(width)), ir.VectorType(BIT, width))
+            )
         moving = changed_leaves(self.program.step, len(self.types))
-        until = b.read(self.until, 0, ir.VectorType(_TIME, width))
-        state = [
-            b.variable(b.read(memory, 0, ir.VectorType(of, width)))
-            for memory, of in zip(self.state, self.types, strict=True)
-        ]
+        until = b.read(self.until, 0, lowering.type(np.dtype(np.float64)))
+        state = [Slot(lowering, aval) for aval in self.program.begin.out_avals]
+        for slot, value in zip(state, self._state_of(0, lowering), strict=True):
+            slot.set(value)
         fuel = b.variable(INT64(_STEPS_PER_POLL))
         with b.loop() as go_on_if:
             stepped = lowering.call(self.program.step, [*(leaf.get() for leaf in state), until])
             for place in moving:
                 state[place].set(stepped[place])
+            stepped = borrowed(leaf.get() for leaf in state)
             due = b.and_(b.lane_bits(lowering.call(self.program.due, [*stepped, until])[0]), busy)
             go_on_if(b.not_(b.nonzero(due)))
             fuel.set(b.sub(fuel.get(), INT64(1)))
             go_on_if(b.nonzero(fuel.get()))
         for place in moving:
-            b.write(self.state[place], 0, state[place].get())
+            self._keep(place, 0, state[place].get())
         return due
 
     def _serve(self, lane: ir.Value) -> None:
@@ -117,7 +128,7 @@ class LaneLoop:
                 self.busy.set(b.or_(self.busy.get(), bit))
             until = self._cell(self.program.n_inputs, lane, _TIME)
             b.write(self.until, lane, until)
-            go_on_if(self.scalar.call(self.program.due, [*self._state_of(lane), until])[0])
+            go_on_if(self.scalar.call(self.program.due, [*borrowed(self._state_of(lane)), until])[0])
 
     def _claim(self) -> ir.Value:
         """Large blocks keep threads off each other's pages, and small ones even out the end."""
@@ -135,12 +146,16 @@ class LaneLoop:
 
     def _begin(self, lane: ir.Value, path: ir.Value) -> None:
         b, batch = self.builder, self.batch
-        inputs = [
-            b.read(batch.operands[place], b.mul(path, batch.strides[place]), self.scalar.type(aval.dtype))
-            for place, aval in enumerate(self.program.begin.in_avals)
-        ]
-        for memory, value in zip(self.state, self.scalar.call(self.program.begin, inputs), strict=True):
-            b.write(memory, lane, value)
+        inputs = []
+        for aval, operand, stride in zip(
+            self.program.begin.in_avals, batch.operands, batch.strides, strict=False
+        ):
+            own = Array(
+                b.offset(operand, b.mul(path, stride), self.scalar.type(aval.dtype)), aval.size, aval.dtype
+            )
+            inputs.append(own if is_array(aval) else own.read(b, INT64(0)))
+        for place, value in enumerate(self.scalar.call(self.program.begin, inputs)):
+            self._keep(place, lane, value)
         b.write(self.path, lane, path)
         b.write(self.row, lane, INT64(0))
 
@@ -156,34 +171,55 @@ class LaneLoop:
         state, groups, stop = program.split_visit(visited)
         self._record(path, row, groups)
         for place in changed_leaves(program.visit, len(self.types)):
-            b.write(self.state[place], lane, state[place])
+            self._keep(place, lane, state[place])
         next_row = b.add(row, INT64(1))
         b.write(self.row, lane, b.select(stop, row, next_row))  # `_finish` blanks the records from here
         return b.or_(stop, b.icmp_signed("==", next_row, self.batch.n_rows))
 
     def _finish(self, lane: ir.Value) -> None:
         b, groups = self.builder, self.program.groups
-        path = b.read(self.path, lane, INT64)
-        with b.count(b.read(self.row, lane, INT64), self.batch.n_rows) as row:
-            self._record(path, row, [[scalar_type(dtype)(np.nan)] * size for size, dtype in groups])
+        path, row = b.read(self.path, lane, INT64), b.read(self.row, lane, INT64)
+        for start, (size, dtype) in zip(self._records_from(path, row), groups, strict=True):
+            with b.count(INT64(0), b.mul(b.sub(self.batch.n_rows, row), INT64(size))) as place:
+                b.write(start, place, scalar_type(dtype)(np.nan))
         results = self.scalar.call(self.program.finish, self._state_of(lane))
         for output, result in zip(self.batch.outputs[len(groups) :], results, strict=True):
             b.write(output, path, result)
 
-    def _record(self, path: ir.Value, row: ir.Value, groups: Sequence[Sequence[ir.Value]]) -> None:
+    def _record(self, path: ir.Value, row: ir.Value, groups: Sequence[Sequence[Any]]) -> None:
+        b = self.builder
+        for start, group in zip(self._records_from(path, row), groups, strict=True):
+            for value in group:
+                if isinstance(value, Array):
+                    replace(value, address=start).assign(b, value)
+                    start = b.offset(start, value.size * value.dtype.itemsize)
+                else:
+                    b.write(start, 0, value)
+                    start = b.offset(start, 1, value.type)
+
+    def _records_from(self, path: ir.Value, row: ir.Value) -> list[ir.Value]:
+        """Where each group's records for a row start."""
         b = self.builder
         place = b.add(b.mul(path, self.batch.n_rows), row)
-        for output, group in zip(self.batch.outputs, groups, strict=False):
-            start = b.offset(output, b.mul(place, INT64(len(group))), group[0].type)
-            for member, value in enumerate(group):
-                b.write(start, member, value)
+        return [
+            b.offset(output, b.mul(place, INT64(size)), scalar_type(dtype))
+            for output, (size, dtype) in zip(self.batch.outputs, self.program.groups, strict=False)
+        ]
 
     def _cell(self, operand: int, lane: ir.Value, of: ir.Type) -> ir.Value:
         b = self.builder
         start = b.mul(b.read(self.path, lane, INT64), self.batch.strides[operand])
         return b.read(self.batch.operands[operand], b.add(start, b.read(self.row, lane, INT64)), of)
 
-    def _state_of(self, lane: ir.Value) -> list[ir.Value]:
+    def _state_of(self, lane: ir.Value | int, lowering: Lowering | None = None) -> list[Any]:
+        types = map((lowering or self.scalar).type, self.program.state_types)
         return [
-            self.builder.read(memory, lane, of) for memory, of in zip(self.state, self.types, strict=True)
+            replace(memory) if isinstance(memory, Array) else self.builder.read(memory, lane, of)
+            for memory, of in zip(self.state, types, strict=True)
         ]
+
+    def _keep(self, place: int, lane: ir.Value | int, value: Any) -> None:
+        if isinstance(value, Array):
+            self.state[place].assign(self.builder, value)
+        else:
+            self.builder.write(self.state[place], lane, value)

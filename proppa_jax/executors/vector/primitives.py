@@ -1,7 +1,7 @@
-"""Lower a jaxpr over scalars to LLVM instructions over lanes. Nothing here depends on the device."""
+"""Lower a jaxpr to LLVM instructions over lanes. Nothing here depends on the device."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -12,11 +12,9 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 from llvmlite import ir
 
 from proppa_jax.executors import maths
-from proppa_jax.executors.vector.ir import Builder, scalar_type
-
-
-class UnsupportedError(Exception):
-    """The program, or this platform, needs the XLA executor."""
+from proppa_jax.executors.vector import arrays, control
+from proppa_jax.executors.vector.arrays import Array, is_array
+from proppa_jax.executors.vector.ir import Builder, UnsupportedError, scalar_type
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,8 @@ class Lowering:
         return scalar_type(dtype) if self.n_lanes is None else ir.VectorType(scalar_type(dtype), self.n_lanes)
 
     def constant(self, value: Any, dtype: np.dtype) -> ir.Value:
+        if np.size(value) != 1:
+            return Array.constant(self.builder, np.asarray(value, dtype))
         number = np.asarray(value, dtype).item()
         return ir.Constant(self.type(dtype), number if dtype.kind == "f" else int(number))
 
@@ -43,20 +43,27 @@ class Lowering:
     def call(self, function: ClosedJaxpr, arguments: Sequence[ir.Value]) -> list[ir.Value]:
         """Emit a function's body in place, and return its results."""
         jaxpr = function.jaxpr
-        made = (variable for equation in jaxpr.eqns for variable in equation.outvars)
-        if any(variable.aval.shape for variable in (*jaxpr.constvars, *jaxpr.invars, *made)):
-            raise UnsupportedError("arrays inside a step")
         values = dict(zip(jaxpr.invars, arguments, strict=True))
         for variable, constant in zip(jaxpr.constvars, function.consts, strict=True):
             values[variable] = self.constant(constant, _dtype(variable))
 
         def read(atom: Any) -> ir.Value:
-            return self.constant(atom.val, _dtype(atom)) if isinstance(atom, Literal) else values[atom]
+            value = self.constant(atom.val, _dtype(atom)) if isinstance(atom, Literal) else values[atom]
+            if isinstance(value, Array) and value.is_stale:
+                raise UnsupportedError("an array that is read after it has been changed")
+            return value
 
         for equation in jaxpr.eqns:
-            rule = _RULES.get(equation.primitive.name)
+            name, rule = equation.primitive.name, _RULES.get(equation.primitive.name)
             if rule is None:
-                raise UnsupportedError(f"the primitive {equation.primitive.name}")
+                raise UnsupportedError(f"the primitive {name}")
+            shapes = [
+                atom.aval.shape for atom in (*equation.invars, *equation.outvars) if is_array(atom.aval)
+            ]
+            if shapes and (name not in _ON_ARRAYS or max(map(len, shapes)) > 1):
+                raise UnsupportedError(f"{name} of an array")
+            if self.n_lanes and any(is_array(result.aval) for result in equation.outvars):
+                raise UnsupportedError("a new array in many lanes")
             results = rule(self, equation, *map(read, equation.invars))
             listed = results if equation.primitive.multiple_results else [results]
             values.update(zip(equation.outvars, listed, strict=True))
@@ -172,43 +179,28 @@ def _select(lowering: Lowering, equation: JaxprEqn, which: ir.Value, *cases: ir.
     return result
 
 
+def _clamp(
+    lowering: Lowering, equation: JaxprEqn, low: ir.Value, value: ir.Value, high: ir.Value
+) -> ir.Value:
+    return _RULES["min"](lowering, equation, _RULES["max"](lowering, equation, low, value), high)
+
+
 def _inline(lowering: Lowering, equation: JaxprEqn, *operands: ir.Value) -> list[ir.Value]:
     if equation.params.get("name") == "multiply_add":
         return [lowering.builder.intrinsic("fmuladd", *operands)]
     return lowering.call(equation.params.get("jaxpr") or equation.params["call_jaxpr"], operands)
 
 
-def _cond(lowering: Lowering, equation: JaxprEqn, which: ir.Value, *operands: ir.Value) -> list[ir.Value]:
-    """Run each branch that some lane takes."""
-    builder, dtype = lowering.builder, _operand_type(equation)
-    results = [builder.variable(lowering.constant(0, _dtype(result))) for result in equation.outvars]
-    for index, branch in enumerate(equation.params["branches"]):
-        taken = lowering.within(lowering.compare("==", which, lowering.constant(index, dtype), dtype))
-        with builder.if_then(lowering.any(taken)):
-            values = replace(lowering, active=taken).call(branch, operands)
-            for result, value in zip(results, values, strict=True):
-                result.set(builder.select(taken, value, result.get()))
-    return [result.get() for result in results]
-
-
-def _while(lowering: Lowering, equation: JaxprEqn, *operands: ir.Value) -> list[ir.Value]:
-    """Repeat the body until the last lane is done, and hold the others still."""
-    builder, params = lowering.builder, equation.params
-    body_start = params["cond_nconsts"]
-    carry_start = body_start + params["body_nconsts"]
-    carry = [builder.variable(value) for value in operands[carry_start:]]
-    with builder.loop() as go_on_if:
-        old = [variable.get() for variable in carry]
-        [going] = lowering.call(params["cond_jaxpr"], [*operands[:body_start], *old])
-        going = lowering.within(going)
-        go_on_if(lowering.any(going))
-        new = replace(lowering, active=going).call(
-            params["body_jaxpr"], [*operands[body_start:carry_start], *old]
-        )
-        for variable, after, before in zip(carry, new, old, strict=True):
-            variable.set(builder.select(going, after, before))
-    return [variable.get() for variable in carry]
-
+_ON_ARRAYS: dict[str, Rule] = {
+    "slice": arrays.lower_slice,
+    "dynamic_slice": arrays.lower_slice,
+    "dynamic_update_slice": arrays.lower_update,
+    **dict.fromkeys(("broadcast_in_dim", "squeeze", "reshape"), arrays.lower_broadcast),
+    "jit": _inline,
+    "custom_jvp_call": _inline,
+    "cond": control.lower_cond,
+    "while": control.lower_while,
+}
 
 _RULES: dict[str, Rule] = {
     "add": _by_kind(f="fadd", iu="add"),
@@ -244,8 +236,6 @@ _RULES: dict[str, Rule] = {
     "convert_element_type": _convert,
     "bitcast_convert_type": _bitcast,
     "select_n": _select,
-    "jit": _inline,
-    "custom_jvp_call": _inline,
-    "cond": _cond,
-    "while": _while,
+    "clamp": _clamp,
+    **_ON_ARRAYS,
 }

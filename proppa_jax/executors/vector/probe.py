@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from proppa_jax.executors.program import Program, trace
+from proppa_jax.executors.vector.ir import UnsupportedError
 from proppa_jax.executors.vector.kernel import compile_kernel
-from proppa_jax.executors.vector.primitives import UnsupportedError
 
 # Each path counts up from its start until it passes the row's time.
 _COUNTER = Program(
