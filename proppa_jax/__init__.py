@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from proppa_jax.errors import ProppaError, ProppaWarning
 
 if TYPE_CHECKING:
+    from proppa_jax.api.convert import convert
     from proppa_jax.api.data import read_data
     from proppa_jax.api.distributions import distribution, stationary_distribution
     from proppa_jax.api.forecast import forecast
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Model": "api.model",
     "Process": "api.process",
+    "convert": "api.convert",
     "distribution": "api.distributions",
     "equations": "api.moments",
     "forecast": "api.forecast",
@@ -49,6 +51,7 @@ __all__ = [
     "ProppaError",
     "ProppaWarning",
     "Status",
+    "convert",
     "distribution",
     "equations",
     "forecast",

@@ -14,6 +14,7 @@ import xarray as xr
 import proppa_jax as pj
 from proppa_jax.cli import main
 from tests.reference import assert_mean
+from tests.sbml_files import write_sbml
 
 ROOT = Path(__file__).resolve().parents[1]
 MODEL = """
@@ -64,6 +65,29 @@ def test_simulate_gives_the_same_paths_in_every_format(proppa):
     assert printed.equals(pd.read_csv("paths.csv"))
     np.testing.assert_array_equal(printed["X"], expected["counts"].values.ravel())
     assert xr.load_dataset("paths.nc").equals(expected)
+
+
+def test_convert_goes_both_ways_and_every_command_reads_sbml(proppa):
+    status, _, err = proppa("convert births.proppa births.xml")
+    assert status == 0
+    assert "cannot hold the model's priors, data files, method" in err
+    assert "lacks the setting 'n_samples', the setting 'eps'" in err
+    assert proppa("convert births.xml -o back.proppa")[0] == 0
+    assert proppa("check births.xml")[1] == proppa("check back.proppa")[1]
+    line = "--until 2 --points 3 --paths 3 --seed 1"
+    assert proppa(f"simulate births.xml {line}")[1] == proppa(f"simulate births.proppa {line}")[1]
+
+
+def test_a_failed_conversion_leaves_the_old_output(proppa):
+    write_sbml(Path("moles.xml"), {"X": 2}, {"r": ("X -> ", "X")}, unit="mole")
+    assert proppa("convert moles.xml out.proppa --molecules-per-unit 50")[0] == 0
+    assert proppa("convert moles.xml out.proppa --molecules-per-unit -1")[0] == 2
+    write_sbml(Path("moles.xml"), {"X": 2}, events={"drain": ("time >= 1", {"X": "-1"})})
+    status, _, err = proppa("convert moles.xml out.proppa")
+    assert status == 2
+    assert "drain" in err
+    assert "X[floor(2 * molecules_per_unit + 0.5)]" in Path("out.proppa").read_text()
+    assert [path.name for path in Path().glob("*out*")] == ["out.proppa"]
 
 
 def test_failed_paths_are_written_and_change_the_exit_status(proppa):
@@ -124,6 +148,13 @@ def test_a_missed_threshold_is_status_1(proppa):
         ("simulate births.proppa --until 1 --set k=fast", "needs a number"),
         ("simulate births.proppa --until nan", "finite time"),
         ("simulate births.proppa", "--until"),
+        ("convert births.proppa", "Name the output once"),
+        ("convert births.proppa a.xml -o b.xml", "Name the output once"),
+        ("convert births.proppa out.txt", ".proppa or .xml or .sbml"),
+        ("convert births.proppa out.proppa", "Only an SBML file"),
+        ("convert missing.xml out.proppa", "does not exist"),
+        ("convert births.proppa out.xml --molecules-per-unit 5", "applies only to SBML"),
+        ("infer births.proppa --simulator euler", "euler"),
         ("predict births.proppa counts --until 1", "not a fit"),
     ],
 )

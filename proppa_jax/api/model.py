@@ -8,11 +8,12 @@ from typing import Any, NoReturn
 from numpyro.distributions import Distribution
 
 from proppa_jax.errors import ProppaError, notify
+from proppa_jax.formats import sbml
 from proppa_jax.formats.arguments import describe
 from proppa_jax.formats.builder import build
 from proppa_jax.formats.description import Description
 from proppa_jax.formats.settings import Settings
-from proppa_jax.formats.source import Place, Source, read_source, source_of
+from proppa_jax.formats.source import Place, Source, source_of
 from proppa_jax.network.network import Network
 from proppa_jax.network.printing import event_text, expression_text, prior_text, reaction_text
 
@@ -139,22 +140,31 @@ class Model:
         return "\n".join(lines)
 
 
-def load(path: str | os.PathLike[str]) -> Model:
-    """The model in a ProPPA or Bio-PEPA file. The paths that it names start in its folder."""
-    if not isinstance(path, str | os.PathLike):
-        raise ProppaError(f"load takes the path of a model file, not {type(path).__name__}.")
+def load(path: str | os.PathLike[str], *, molecules_per_unit: float | None = None) -> Model:
+    """The model in a ProPPA, Bio-PEPA or SBML file. The paths that it names start in its folder.
+
+    Args:
+        molecules_per_unit: How many molecules an SBML file's unit of substance holds. Amounts and laws are
+            rescaled to counts, which jump methods need.
+    """
     if isinstance(path, str) and ("\n" in path or "kineticLawOf " in path):
         raise ProppaError("load takes the path of a model file. For the text of a model, use parse.")
-    file = Path(os.path.expanduser(path))
-    return _from_source(read_source(file, "model file"), file.absolute().parent)
+    file = model_file(path, "load")
+    return _model(_blank(str(file), file.absolute().parent).with_file(file, molecules_per_unit))
+
+
+def model_file(path: str | os.PathLike[str], function: str) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ProppaError(f"{function} takes the path of a model file, not {type(path).__name__}.")
+    return Path(os.path.expanduser(path))
 
 
 def parse(text: str) -> Model:
     """The model in a string. The paths that it names start in the current folder."""
     source = _text_source("parse", text)
-    if text.endswith((".proppa", ".biopepa")) and len(text.split()) == 1:
+    if text.endswith((".proppa", ".biopepa", *sbml.EXTENSIONS)) and len(text.split()) == 1:
         raise ProppaError(f"parse takes the text of a model. For a file, use load({text!r}).")
-    return _from_source(source, Path.cwd())
+    return _model(_blank(source.name, Path.cwd()).with_text(source))
 
 
 def _text_source(function: str, text: str) -> Source:
@@ -163,8 +173,8 @@ def _text_source(function: str, text: str) -> Source:
     return source_of(f"<{function}>", text)
 
 
-def _from_source(source: Source, folder: Path) -> Model:
-    return _model(Description(Place(Source(source.name, "")), folder).with_text(source))
+def _blank(name: str, folder: Path) -> Description:
+    return Description(Place(Source(name, "")), folder)
 
 
 def _model(description: Description, already_told: tuple[str, ...] = ()) -> Model:

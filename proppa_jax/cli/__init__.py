@@ -8,7 +8,7 @@ from proppa_jax.cli.commands import ORIGINAL_FORM, app
 from proppa_jax.cli.console import reporting
 from proppa_jax.errors import ProppaError
 
-_PLANNED = ("diagnose", "convert", "batch")
+_PLANNED = ("diagnose", "batch")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

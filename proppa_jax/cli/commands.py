@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import proppa_jax as pj
 from proppa_jax.cli import options as opt
-from proppa_jax.cli.console import reporting
+from proppa_jax.cli.console import reporting, say
 
 ORIGINAL_FORM = "MODEL"
 
@@ -54,7 +54,7 @@ def simulate(
     points: opt.Points = 101,
     paths: Annotated[int, Option(min=1, help="How many paths.")] = 1,
     values: opt.Values = None,
-    method: Annotated[str, Option(help="The simulator.")] = "ssa",
+    method: Annotated[str, Option(help="ssa, tau-leap, cle, hybrid or ode.")] = "ssa",
     seed: opt.Seed = None,
     out: opt.Output = None,
     max_events: opt.MaxEvents = None,
@@ -85,6 +85,7 @@ def infer(
     snapshots: Annotated[bool | None, Option(help="Whether each row of --data is a cell of its own.")] = None,
     eps: Annotated[str | None, Option(help="ABC's threshold, or auto.")] = None,
     max_simulations: Annotated[float | None, Option(metavar="N", help="ABC's budget.")] = None,
+    simulator: Annotated[str | None, Option(help="What ABC runs: ssa, tau-leap, cle or hybrid.")] = None,
     max_events: opt.MaxEvents = None,
 ) -> None:
     """Draw from the posterior, and print its summary."""
@@ -98,7 +99,9 @@ def infer(
         time=time, series=series or None, columns=opt.pairs("--column", columns), snapshots=snapshots
     )
     tables = declared_data(loaded, data, **layout)
-    chosen = opt.given(eps=opt.threshold(eps), max_simulations=max_simulations, max_events=max_events)
+    chosen = opt.given(
+        eps=opt.threshold(eps), max_simulations=max_simulations, simulator=simulator, max_events=max_events
+    )
     output.posterior(fit(loaded, tables, method, samples, seed, True, chosen), out, list(loaded.priors))
 
 
@@ -173,6 +176,26 @@ def moments(
     output.moments(
         pj.moments(pj.load(model), opt.grid(until, points), params=opt.values(values), method=method), out
     )
+
+
+@app.command("convert")
+@reporting()
+def convert(
+    model: opt.ModelFile,
+    destination: Annotated[
+        Path | None, Argument(metavar="OUT", help="A .xml, .sbml or .proppa file.")
+    ] = None,
+    out: Annotated[Path | None, Option("-o", "--out", help="The same as OUT.")] = None,
+    molecules_per_unit: opt.MoleculesPerUnit = None,
+) -> None:
+    """Write a model as SBML, or an SBML file as model text."""
+    outputs = [path for path in (destination, out) if path is not None]
+    if len(outputs) != 1:
+        raise pj.ProppaError(
+            "Name the output once: proppa convert MODEL OUT, or proppa convert MODEL -o OUT."
+        )
+    pj.convert(model, outputs[0], molecules_per_unit=molecules_per_unit)
+    say(f"Written to {outputs[0]}.")
 
 
 @app.command(ORIGINAL_FORM, options_metavar="[infer] [-o FILE] [--seed N]")

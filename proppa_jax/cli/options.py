@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from proppa_jax.errors import ProppaError
 
-ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A .proppa or .biopepa file.")]
+ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A .proppa, .biopepa or SBML file.")]
 FitFile = Annotated[Path, Argument(metavar="FIT", help="What `proppa infer -o` wrote.")]
 Output = Annotated[Path | None, Option("-o", "--out", help="A .nc (NetCDF) or .csv file.")]
 Seed = Annotated[int | None, Option(help="By default a fresh one, which is reported.")]
@@ -16,6 +16,9 @@ Until = Annotated[float, Option(help="The last output time.")]
 Points = Annotated[int, Option(min=1, help="How many evenly spaced output times, from 0.")]
 Values = Annotated[
     list[str] | None, Option("--set", metavar="NAME=VALUE", help="Set a number. May be repeated.")
+]
+MoleculesPerUnit = Annotated[
+    float | None, Option(metavar="N", help="How many molecules an SBML file's unit of substance holds.")
 ]
 PathsFromDraws = Annotated[int | None, Option(min=1, help="By default, one for each draw.")]
 MaxEvents = Annotated[int | None, Option(help="A path that needs more events fails.")]
