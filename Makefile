@@ -42,7 +42,7 @@ $(PEERS)/.installed: experiments/benchmarks/peers.txt
 	$(PEERS)/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
 	touch $@
 
-BENCHMARKS ?= exact_simulation abc_rumour exact_likelihood lna_likelihood nuts
+BENCHMARKS ?= exact_simulation real_models abc_rumour exact_likelihood lna_likelihood nuts
 
 bench: install $(PEERS)/.installed
 	for name in $(BENCHMARKS); do \

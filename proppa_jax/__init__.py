@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from proppa_jax.errors import ProppaError, ProppaWarning
 
 if TYPE_CHECKING:
+    from proppa_jax.api.batches import simulate_batches
     from proppa_jax.api.convert import convert
     from proppa_jax.api.data import read_data
     from proppa_jax.api.distributions import distribution, stationary_distribution
@@ -41,6 +42,7 @@ _HOMES = {
     "predict": "api.predict",
     "read_data": "api.data",
     "simulate": "api.simulate",
+    "simulate_batches": "api.batches",
     "simulator": "api.simulate",
     "summary": "api.summary",
 }
@@ -64,6 +66,7 @@ __all__ = [
     "predict",
     "read_data",
     "simulate",
+    "simulate_batches",
     "simulator",
     "stationary_distribution",
     "steady_state",

@@ -50,6 +50,14 @@ def test_vector_functions_match_numpy(x64, name, low, high):
         np.testing.assert_allclose(in_one_step(getattr(jnp, name), x), getattr(np, name)(x), rtol=7e-16)
 
 
+@pytest.mark.parametrize("name", ["sin", "cos", "tanh"])
+def test_vector_waves_match_numpy(x64, name):
+    rng = np.random.default_rng(0)
+    x = np.append(rng.normal(size=50_000) * 10 ** rng.uniform(-20, 5, 50_000), EDGES[EDGES != 1e300])
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(in_one_step(getattr(jnp, name), x), getattr(np, name)(x), rtol=1e-15)
+
+
 def test_vector_powers_match_numpy_and_whole_ones_are_exact(x64):
     rng = np.random.default_rng(0)
     edges = np.meshgrid(EDGES[-np.inf != EDGES], EDGES)
@@ -111,7 +119,7 @@ def test_every_width_runs_paths_with_their_own_rows(x64, width):
 def test_xla_serves_what_the_vector_executor_cannot(monkeypatch):
     model = pj.Model({"die": ("X -> ", "k * X")}, {"X": 5}, {"k": dist.Weibull(1.0, 2.0)})
     assert pj.simulate(model, [1], uncertainty="imprecise").attrs["executor"] == "xla"
-    monkeypatch.setattr(batch, "obstacle", lambda: "this platform")
+    monkeypatch.setattr(batch, "obstacle", lambda *_: "this platform")
     assert pj.simulate(model, [1]).attrs["executor"] == "xla"
     with pytest.raises(pj.ProppaError, match="cannot serve this platform"):
         pj.simulate(model, [1], executor="vector")
@@ -141,6 +149,7 @@ def test_the_mirrored_offsets_match_the_header(tmp_path):
     facts |= {
         "XLA_FFI_Extension_Metadata": abi.METADATA_EXTENSION,
         "XLA_FFI_Error_Code_CANCELLED": abi.CANCELLED,
+        "XLA_FFI_Error_Code_INTERNAL": abi.INTERNAL,
     }
     for struct in [*structs, *abi.ARGUMENTS.values()]:
         for name, _ in struct._fields_:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 import sympy
-from harness import HERE, command_line, in_child, print_table
+from harness import HERE, command_line, in_child, largest_difference, print_table
 from sympy.functions.combinatorial.numbers import stirling
 
 import proppa_jax as pj
-from proppa_jax.network.expressions import symbol
+from proppa_jax.network.expressions import evaluate, names_in, symbol
 from proppa_jax.network.network import Network, Reaction
 
 # The last time, the number of outputs, and the paths in an ensemble.
@@ -29,9 +29,9 @@ LONG_PATHS = {"birth_death": 5_000, "toggle": 2_000_000, "vilar": 4_000}
 
 def rebop_reactions(network: Network, reaction: Reaction, split: bool) -> list[Any]:
     """Mass action where the law is a falling factorial or, if `split`, a sum of them. Otherwise text."""
-    law = reaction.law.xreplace(
-        {symbol(name): sympy.Float(value) for name, value in network.constants.items()}
-    )
+    numbers = network.resolve({}, np)
+    law = network.expanded(reaction.law)
+    law = law.xreplace({symbol(name): sympy.Float(numbers[name]) for name in names_in(law) & numbers.keys()})
     species = [name for name in network.species if symbol(name) in law.free_symbols]
 
     def entry(rate: Any, orders: dict[str, int]) -> list[Any]:
@@ -55,13 +55,27 @@ def rebop_reactions(network: Network, reaction: Reaction, split: bool) -> list[A
     return [entry(rate, dict(zip(species, orders, strict=True))) for orders, rate in rates.items()]
 
 
+def mass_action(network: Network, split: bool) -> list[Any]:
+    return [entry for reaction in network.reactions for entry in rebop_reactions(network, reaction, split)]
+
+
+def initial_counts(network: Network) -> dict[str, int]:
+    """Of the species that a reaction reads or changes. rebop refuses any other."""
+    read, numbers = (
+        names_in(*(network.expanded(each.law) for each in network.reactions)),
+        network.resolve({}, np),
+    )
+    used = (
+        name
+        for name, column in zip(network.species, network.stoichiometry.T, strict=True)
+        if name in read or column.any()
+    )
+    return {name: round(evaluate(network.initial[name], numbers, np)) for name in used}
+
+
 def time_rebop(python: str, job: dict[str, Any]) -> dict[str, Any]:
     network = pj.load(job["path"]).network
-    forms = [
-        [entry for reaction in network.reactions for entry in rebop_reactions(network, reaction, split)]
-        for split in (False, True)
-    ]
-    initial = {name: int(network.initial[name]) for name in network.species}
+    forms, initial = [mass_action(network, split) for split in (False, True)], initial_counts(network)
     sizes = {name: job[name] for name in ("until", "n_times", "n_paths")}
     return in_child(
         python,
@@ -78,8 +92,7 @@ def main() -> None:
         n_peer_paths = job["n_paths"] // 16
         peer = time_rebop(options.peers, {**job, "n_paths": n_peer_paths})
         one, two = (in_child(sys.executable, "ours/ssa.py", job, n_cores) for n_cores in (1, 2))
-        error = np.array(one["sd"]) * math.sqrt(1 / n_peer_paths + 1 / job["n_paths"])
-        assert (np.abs(np.subtract(one["mean"], peer["mean"])) <= 4.5 * error).all(), f"{name} disagrees"
+        assert largest_difference(one, peer) <= 4.5, f"{name} disagrees"
         rebop = 1e9 * peer["seconds_per_path"] / one["events_per_path"]
         rows.append(
             {

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
@@ -9,6 +10,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 HERE = Path(__file__).resolve().parent
 REPEATS = 5
@@ -47,6 +50,23 @@ def timed(function: Callable[[], Any]) -> tuple[float, Any]:
 
 def best_time(function: Callable[[], Any], repeats: int = REPEATS) -> float:
     return min(timed(function)[0] for _ in range(repeats))
+
+
+def moments(names: Sequence[str], samples: Any) -> dict[str, Any]:
+    """Of amounts with axes (path, species), by name."""
+    table = np.array(samples, float)
+    mean, sd = (dict(zip(names, column.tolist(), strict=True)) for column in (table.mean(0), table.std(0)))
+    return {"mean": mean, "sd": sd, "n_paths": len(table)}
+
+
+def largest_difference(ours: Mapping[str, Any], other: Mapping[str, Any]) -> float:
+    """Between two sets of `moments`, in standard errors. One path may always differ by a molecule."""
+    scale = math.sqrt(1 / ours["n_paths"] + 1 / other["n_paths"])
+    return max(
+        abs(mean - other["mean"][name]) / (scale * max(ours["sd"][name], other["sd"][name]) + scale**2)
+        for name, mean in ours["mean"].items()
+        if name in other["mean"]
+    )
 
 
 def print_table(rows: Sequence[Mapping[str, Any]]) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from proppa_jax.api.model import Model
 from proppa_jax.errors import ProppaError, suggestion
+from proppa_jax.executors.devices import agreed
 from proppa_jax.network.network import Network
 
 
@@ -60,7 +61,7 @@ def real_number(name: str, value: Any, least: float, most: float) -> float:
 
 def chosen_seed(seed: Any) -> int:
     """With no seed given, a fresh one, which the result records."""
-    return secrets.randbits(48) if seed is None else whole_number("seed", seed, least=0)
+    return agreed(secrets.randbits(48)) if seed is None else whole_number("seed", seed, least=0)
 
 
 def numbers(name: str, values: Any) -> np.ndarray:

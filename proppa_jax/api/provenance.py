@@ -4,13 +4,13 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any
 
-import jax
+from proppa_jax.executors.devices import device_name
 
 _PACKAGES = ("proppa_jax", "jax", "numpyro", "llvmlite")
 
 
 def provenance(seed: int) -> dict[str, Any]:
-    return {"seed": seed, "device": jax.default_backend(), **_versions()}
+    return {"seed": seed, "device": device_name(), **_versions()}
 
 
 @cache

@@ -57,6 +57,7 @@ def simulate(
         precision: "single" keeps counts and propensities in float32.
         uncertainty: Draw uncertain parameters "once" for each path, or, if "imprecise", after every jump.
         executor: "vector" or "xla"; "auto" takes the faster of those that can run the model here.
+            "fused" is for NVIDIA GPUs, and is never chosen unasked.
         burn_in: How long before time 0 a stationary start begins.
         tolerance: How far an approximate simulator lets propensities change in a step, as a share.
 
@@ -64,23 +65,10 @@ def simulate(
         `counts` (path, time, species), `observed` (path, time, column), `params` (path, parameter),
         `n_events` (path) and `status` (path), which is 0 where the path finished.
     """
-    network, grid, seed = (
-        arguments.network_of(model),
-        arguments.output_times(times),
-        arguments.chosen_seed(seed),
-    )
-    options = simulation_options(network, method, precision, uncertainty, executor, burn_in, tolerance)
-    network.require_inputs_until(grid[-1])
-    params, n_paths = arguments.params_per_path(network, params, n_paths)
-    max_events = arguments.whole_number("max_events", max_events, least=0)
-    if options.method not in _CONTINUOUS:
-        check_fixed_starts(network, params)
-    with jax.enable_x64():
-        ensemble = ensemble_of(network, options, params)
-        paths = ensemble.paths(seed, n_paths, params, grid, max_events)
-    chosen = {name: value for name, value in vars(options).items() if value is not None}
-    attrs = {**chosen, "executor": ensemble.executor, "max_events": max_events, **provenance(seed)}
-    return labelled(network, grid, paths, attrs)
+    job = Simulation(model, times, method, max_events, precision, uncertainty, executor, burn_in, tolerance)
+    params, n_paths = arguments.params_per_path(job.network, params, n_paths)
+    job.check(params)
+    return job.run(arguments.chosen_seed(seed), params, n_paths)
 
 
 def simulator(
@@ -100,17 +88,14 @@ def simulator(
     It works under `jit` and `vmap`, and needs JAX's 64-bit mode. Its result has `counts` (time, species),
     `observed` (time, column), `params`, `n_events` and `status`.
     """
-    network, grid = arguments.network_of(model), arguments.output_times(times)
-    options = simulation_options(network, method, precision, uncertainty, executor, burn_in, tolerance)
-    network.require_inputs_until(grid[-1])
-    budget = arguments.whole_number("max_events", max_events, least=0)
+    job = Simulation(model, times, method, max_events, precision, uncertainty, executor, burn_in, tolerance)
+    job.check({})
+    network = job.network
 
     def path(params: dict[str, jax.Array], key: jax.Array) -> Paths:
-        return ensemble_of(network, options, params).path(seed_of(key), params, grid, budget)
+        return ensemble_of(network, job.options, params).path(seed_of(key), params, job.times, job.max_events)
 
-    if options.method not in _CONTINUOUS:
-        check_fixed_starts(network, {})
-    compiled = jax.jit(in_both_modes(path) if options.method in _CONTINUOUS else path)
+    compiled = jax.jit(in_both_modes(path) if job.options.method in _CONTINUOUS else path)
 
     def run(key: jax.Array, params: Mapping[str, Any] | None = None) -> Paths:
         arguments.require_x64()
@@ -119,6 +104,43 @@ def simulator(
         return compiled(arguments.one_each(arguments.as_arrays(arguments.known_params(network, params))), key)
 
     return run
+
+
+class Simulation:
+    """A model, output times and options, all checked."""
+
+    def __init__(
+        self,
+        model: Model,
+        times: Any,
+        method: str = "ssa",
+        max_events: int = MAX_EVENTS,
+        precision: str = "double",
+        uncertainty: str = "once",
+        executor: str = "auto",
+        burn_in: float | str = "auto",
+        tolerance: float | None = None,
+    ) -> None:
+        self.network, self.times = arguments.network_of(model), arguments.output_times(times)
+        self.options = simulation_options(
+            self.network, method, precision, uncertainty, executor, burn_in, tolerance
+        )
+        self.network.require_inputs_until(self.times[-1])
+        self.max_events = arguments.whole_number("max_events", max_events, least=0)
+
+    def check(self, params: Mapping[str, np.ndarray]) -> None:
+        if self.options.method not in _CONTINUOUS:
+            check_fixed_starts(self.network, params)
+
+    def run(
+        self, seed: int, params: Mapping[str, np.ndarray], n_paths: int, first: int = 0, summary: Any = None
+    ) -> "xr.Dataset":
+        with jax.enable_x64():
+            ensemble = ensemble_of(self.network, self.options, params)
+            paths = ensemble.paths(seed, n_paths, params, self.times, self.max_events, first, summary)
+        chosen = {name: value for name, value in vars(self.options).items() if value is not None}
+        attrs = {**chosen, "executor": ensemble.executor, "max_events": self.max_events, **provenance(seed)}
+        return labelled(self.network, self.times, paths, attrs)
 
 
 def simulation_options(
@@ -131,7 +153,7 @@ def simulation_options(
     tolerance: float | None = None,
 ) -> Options:
     options = Options(
-        method=arguments.choice("simulation method", method, [*STEP_RULES, "ode"], PLANNED_METHODS),
+        method=arguments.choice("simulation method", method, [*STEP_RULES, "ode"]),
         precision=arguments.choice("precision", precision, PRECISIONS),
         uncertainty=arguments.choice("reading of uncertainty", uncertainty, ("once", "imprecise")),
         executor=arguments.choice("executor", executor, EXECUTORS),
@@ -174,10 +196,17 @@ def labelled(
     values = np.stack(list(paths.params.values()), axis=1) if paths.params else np.empty((n_paths, 0))
     labels = {"species": network.amounts, "column": network.columns, "parameter": list(paths.params)}
     labels |= {"series": series} if series else {}
-    return xr.Dataset(
-        {
+    if paths.summary is None:
+        records = {
             "counts": ((*each, "time", "species"), paths.counts),
             "observed": ((*each, "time", "column"), paths.observed),
+        }
+    else:
+        axes = ["statistic", *(f"statistic_{axis}" for axis in range(2, paths.summary.ndim))]
+        records = {"summary": ((*each, *axes[: paths.summary.ndim - 1]), paths.summary)}
+    return xr.Dataset(
+        {
+            **records,
             "params": (("path", "parameter"), values),
             "status": (each, paths.status),
             "n_events": (each, paths.n_events),
@@ -193,7 +222,7 @@ def _report(network: Network, paths: Paths, max_events: int) -> None:
             f"{reasons.total():,} of {paths.status.size:,} paths failed, and their later outputs are NaN: "
             f"{failure_text(reasons)}."
         )
-    if paths.readings.size:
+    if paths.summary is None and paths.readings.size:
         undefined = np.isnan(paths.readings).any(axis=-2)[paths.status == 0].sum(axis=0)
         for column in np.flatnonzero(undefined):
             notify(

@@ -12,12 +12,13 @@ from jax.custom_batching import custom_vmap
 
 from proppa_jax.errors import ProppaError
 from proppa_jax.executors import xla
+from proppa_jax.executors.fused.kernel import compile_kernel as compile_fused
 from proppa_jax.executors.program import Program, Tree, trace
 from proppa_jax.executors.vector.ir import UnsupportedError
-from proppa_jax.executors.vector.kernel import compile_kernel
+from proppa_jax.executors.vector.kernel import compile_kernel as compile_vector
 from proppa_jax.executors.vector.probe import obstacle
 
-EXECUTORS = ("auto", "vector", "xla")
+EXECUTORS = ("auto", "vector", "fused", "xla")
 
 Execute = Callable[[Sequence[jax.Array]], list[jax.Array]]
 
@@ -62,8 +63,14 @@ class Runner:
         reference = partial(xla.execute, self._program)
         if executor == "xla":
             return "xla", reference
+        compile_kernel, device = (compile_fused, "cuda") if executor == "fused" else (compile_vector, "cpu")
+        on_cpu = jax.default_backend() == "cpu"
+        if executor == "fused" and (
+            reason := "JAX runs on the CPU." if on_cpu else obstacle(compile_kernel, device)
+        ):
+            raise ProppaError(f"The fused executor needs an NVIDIA GPU, and JAX's CUDA plug-in: {reason}")
         try:
-            if reason := obstacle():
+            if reason := obstacle(compile_kernel, device):
                 raise UnsupportedError(reason)
             kernel = compile_kernel(self._program)
         except UnsupportedError as reason:
@@ -72,9 +79,12 @@ class Runner:
                     f"The vector executor cannot serve {reason}. Use executor='auto'."
                 ) from None
             return "xla", reference
-        if jax.default_backend() == "cpu":
+        if on_cpu:
             return "vector", kernel
-        return "xla", lambda operands: lax.platform_dependent(operands, cpu=kernel, default=reference)
+        served = "fused" if executor == "fused" else "xla"
+        return served, lambda operands: lax.platform_dependent(
+            operands, default=reference, **{device: kernel}
+        )
 
 
 def _batchable(execute: Execute) -> Execute:

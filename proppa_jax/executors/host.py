@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from proppa_jax.executors.devices import accelerator_bytes, replicated
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -20,19 +22,30 @@ _GRACE_SECONDS = 1.0
 # A batch is padded to one of a few sizes, so that most new path counts need no compiling.
 _BATCH_SIZES = (16, 256, 4096, 32768)
 _BATCH_BYTES = 16 << 20
+_ACCELERATOR_SIZES = (256, 32768, 1 << 19, 1 << 22)
+# Two batches may be in flight, and XLA keeps some copies of each.
+_BATCHES_IN_MEMORY = 16
 
 
 def batch_size(n_wanted: int, bytes_each: int) -> int:
     """The size of the batches that serve `n_wanted` paths."""
-    affordable = max(_BATCH_SIZES[0], 1 << (_BATCH_BYTES // bytes_each).bit_length())
-    return min(affordable, next((size for size in _BATCH_SIZES if size >= n_wanted), _BATCH_SIZES[-1]))
+    memory = accelerator_bytes()
+    sizes, budget = (
+        (_ACCELERATOR_SIZES, memory // _BATCHES_IN_MEMORY) if memory else (_BATCH_SIZES, _BATCH_BYTES)
+    )
+    affordable = max(_BATCH_SIZES[0], 1 << (budget // bytes_each).bit_length())
+    return min(affordable, next((size for size in sizes if size >= n_wanted), sizes[-1]))
 
 
 class Compiled:
-    """As `jax.jit`, but compiled on the calling thread, so that other threads only ever run it."""
+    """As `jax.jit`, but compiled on the calling thread, so that other threads only ever run it.
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = jax.jit(function)
+    If `shared`, every device of the job takes part, and every process must make the same calls.
+    """
+
+    def __init__(self, function: Callable[..., Any], shared: bool = False) -> None:
+        everywhere = replicated() if shared else None
+        self._function = jax.jit(function, out_shardings=everywhere) if everywhere else jax.jit(function)
         self._versions: dict[Any, jax.stages.Compiled] = {}
 
     def for_arguments(self, *arguments: Any) -> jax.stages.Compiled:

@@ -21,6 +21,8 @@ _LN2_LOW = -1.904654299957768e-09
 # Adding this rounds a small float to a whole number, and leaves that number in the low bits.
 _ROUNDER = 1.5 * 2.0**_MANTISSA_BITS
 _WHOLE_POWER_BITS = 6
+# The first two have 33 bits each, so that their products with a count of quarter turns are exact.
+_HALF_PI_PARTS = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21)
 
 
 @jax.jit
@@ -66,6 +68,34 @@ def exp(x: jax.Array) -> jax.Array:
     # Scaling in two halves overflows and underflows just where the true result does.
     exponent = bits_of(shifted) - np.float64(_ROUNDER).view(np.int64)
     return series * _power_of_two(exponent >> 1) * _power_of_two(exponent - (exponent >> 1))
+
+
+def tanh(x: jax.Array) -> jax.Array:
+    doubled = 2 * jnp.where(jnp.abs(x) > 20, 20.0, jnp.abs(x))
+    grown = exp(doubled)
+    excess = jnp.where(grown == 1, doubled, (grown - 1) * (doubled / log(grown)))  # Kahan's exp(x) - 1
+    return jnp.where(x < 0, -excess, excess) / (excess + 2)
+
+
+def sin(x: jax.Array) -> jax.Array:
+    return _wave(x, 0)
+
+
+def cos(x: jax.Array) -> jax.Array:
+    return _wave(x, 1)
+
+
+def _wave(x: jax.Array, quarter_turns: int) -> jax.Array:
+    """sin(x + quarter_turns pi / 2). The error stays below what rounding x itself causes."""
+    shifted = multiply_add(x, 2 / math.pi, _ROUNDER)
+    quadrant, remainder = bits_of(shifted) + quarter_turns, x
+    for part in _HALF_PI_PARTS:
+        remainder = multiply_add(shifted - _ROUNDER, -part, remainder)
+    remainder = jnp.where(jnp.abs(x) < 2.0**50, remainder, 0 * x)
+    odd, even = ([(-1) ** n / math.factorial(2 * n + first) for n in range(9)] for first in (1, 0))
+    square = remainder * remainder
+    value = jnp.where(quadrant & 1 == 0, remainder * _horner(square, odd), _horner(square, even))
+    return jnp.where(quadrant & 2 == 0, value, -value)
 
 
 def power(x: jax.Array, y: jax.Array) -> jax.Array:

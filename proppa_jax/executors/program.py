@@ -56,6 +56,14 @@ class Traced:
         return len(self.begin.in_avals)
 
     @property
+    def n_operands(self) -> int:
+        return self.n_inputs + len(self.visit.in_avals) - len(self.begin.out_avals)
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.groups) + len(self.finish.out_avals)
+
+    @property
     def state_types(self) -> list[np.dtype]:
         return [aval.dtype for aval in self.begin.out_avals]
 

@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from proppa_jax.errors import ProppaError
+from proppa_jax.executors.devices import replicated, spread
 from proppa_jax.executors.host import Compiled, batch_size, interruptibly
 from proppa_jax.network.network import Network
 from proppa_jax.simulation import uncertainty
@@ -30,6 +32,7 @@ class Paths:
     n_events: Any
     culprit: Any  # the reaction or event at fault, or -1
     plain: tuple[int, ...] = field(metadata={"static": True})  # the species that are columns as they stand
+    summary: Any = None  # where a stream has one, it takes the place of the counts and the readings
 
     @property
     def observed(self) -> Any:
@@ -50,7 +53,9 @@ class Ensemble(ABC):
         self._plain = tuple(place for place, name in enumerate(network.amounts) if name not in read)
         plain = set(network.amounts) - read
         self._read_columns = [name for name in network.columns if name not in plain]
-        self._compiled_batch = Compiled(self._batch)
+        self._compiled_batch = functools.lru_cache(maxsize=8)(
+            lambda summary: Compiled(functools.partial(self._batch, summary), shared=True)
+        )
 
     @abstractmethod
     def path(self, seed: Any, params: Mapping[str, Any], times: Any, max_events: Any) -> Paths:
@@ -63,44 +68,71 @@ class Ensemble(ABC):
         params: Mapping[str, np.ndarray],
         times: np.ndarray,
         max_events: int,
+        first: int = 0,
+        summary: Callable[[jax.Array], Any] | None = None,
     ) -> Paths:
-        """Paths as NumPy arrays. A parameter is a scalar, or has a value for each path."""
-        bytes_per_path = 8 * len(times) * (len(self._network.amounts) + len(self._network.columns))
-        size = batch_size(n_paths, bytes_per_path + self._scratch_bytes)
+        """Paths numbered from `first`, as NumPy arrays. A parameter has one value, or one for each path."""
+        size = batch_size(n_paths, record_bytes(self._network, times) + self._scratch_bytes)
         varying = {name: value for name, value in params.items() if value.ndim}
         numbers: dict[str, Any] = {**self._network.constants, **params}
         shared = {name: np.float64(value) for name, value in numbers.items() if name not in varying}
 
-        def arguments(first: int) -> tuple[Any, ...]:
-            index = np.arange(first, first + size)
+        def arguments(done: int) -> tuple[Any, ...]:
+            index = np.arange(done, done + size)
             own = {name: value.take(index, mode="clip") for name, value in varying.items()}
-            return np.uint64(seed), index, np.where(index < n_paths, max_events, -1), own, shared, times
+            return (
+                np.uint64(seed),
+                first + index,
+                np.where(index < n_paths, max_events, -1),
+                own,
+                shared,
+                times,
+            )
 
-        batch = self._compiled_batch.for_arguments(*arguments(0))
+        batch = self._compiled_batch(summary).for_arguments(*arguments(0))
         paths = jax.tree.map(lambda leaf: np.empty((n_paths, *leaf.shape[1:]), leaf.dtype), batch.out_info)
 
-        def fill(first: int) -> None:
-            for whole, part in zip(*map(jax.tree.leaves, (paths, batch(*arguments(first)))), strict=True):
-                whole[first : first + size] = np.asarray(part)[: n_paths - first]
+        def fill(done: int) -> None:
+            for whole, part in zip(*map(jax.tree.leaves, (paths, batch(*arguments(done)))), strict=True):
+                whole[done : done + size] = np.asarray(part)[: n_paths - done]
 
-        # A second thread copies one batch out while the next runs.
-        interruptibly(fill, range(0, n_paths, size), n_threads=2)
+        # A second thread copies one batch out while the next runs. Several devices must keep one order.
+        interruptibly(fill, range(0, n_paths, size), n_threads=1 if replicated() else 2)
         drawn = {name: paths.params.get(name) for name in self._network.priors}
         given = {name: np.broadcast_to(value, n_paths) for name, value in params.items()}
         return replace(paths, params={**drawn, **given})
 
-    def _batch(self, seed: Any, index: Any, budgets: Any, varying: Any, shared: Any, times: Any) -> Paths:
-        paths = jax.vmap(lambda seed, own, budget: self.path(seed, {**shared, **own}, times, budget))(
-            path_seeds(seed, index), varying, budgets
-        )
-        drawn = {
-            name: paths.params[name] for name in self._network.priors if name not in {**varying, **shared}
-        }
-        return replace(paths, params=drawn)
+    def _batch(
+        self, summary: Any, seed: Any, index: Any, budgets: Any, varying: Any, shared: Any, times: Any
+    ) -> Paths:
+        drawn = [name for name in self._network.priors if name not in varying and name not in shared]
+
+        def one(seed: jax.Array, own: Any, budget: jax.Array) -> Paths:
+            path = self.path(seed, {**shared, **own}, times, budget)
+            if summary:
+                path = replace(path, counts=None, readings=None, summary=_summarised(summary, path))
+            return replace(path, params={name: path.params[name] for name in drawn})
+
+        return spread(one)(path_seeds(seed, index), varying, budgets)
 
     def _reported(self, numbers: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, jax.Array]:
         names = (name for name in self._network.numbers if name in self._network.priors or name in given)
         return {name: jnp.asarray(numbers[name], jnp.float64) for name in names}
+
+
+def record_bytes(network: Network, times: np.ndarray) -> int:
+    return 8 * len(times) * (len(network.amounts) + len(network.columns))
+
+
+def _summarised(summary: Callable[[jax.Array], Any], path: Paths) -> jax.Array:
+    """NaN for a path that failed, whatever the function makes of its outputs."""
+    try:
+        return jnp.where(path.status == 0, jnp.asarray(summary(path.observed)), jnp.nan)
+    except (TypeError, IndexError) as error:
+        raise ProppaError(
+            f"summary must be written with jax.numpy, take an array (time, column) of shape "
+            f"{path.observed.shape}, and return one array. It raised: {str(error).splitlines()[0]}"
+        ) from error
 
 
 class JumpEnsemble(Ensemble):

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from harness import best_time, timed
+from harness import best_time, moments, timed
 
 import proppa_jax as pj
 
@@ -12,10 +12,9 @@ import proppa_jax as pj
 def measure(path: str, until: float, n_times: int, n_paths: int) -> dict[str, Any]:
     model, times, simulate = pj.load(path), np.linspace(0, until, n_times), pj.simulate
     first, paths = timed(lambda: simulate(model, times, n_paths=n_paths, seed=1))
-    middle = paths["counts"].values[:, n_times // 2]
-    result = {"mean": middle.mean(axis=0).tolist(), "sd": middle.std(axis=0).tolist()}
+    result = moments(model.species, paths["counts"].values[:, n_times // 2])
     n_events = paths["n_events"].values.sum().item()
-    del paths, middle
+    del paths
     ensemble = best_time(lambda: simulate(model, times, n_paths=n_paths, seed=1))
     alone = simulate(model, times, seed=1)["n_events"].item()
     single = best_time(lambda: simulate(model, times, seed=1))

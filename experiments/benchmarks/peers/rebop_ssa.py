@@ -3,9 +3,8 @@
 import itertools
 from typing import Any
 
-import numpy as np
 import rebop
-from harness import best_time
+from harness import best_time, moments
 
 
 def measure(
@@ -27,5 +26,5 @@ def measure(
 
         timings.append(best_time(ensemble, repeats=3))
     paths = map(path, range(n_paths))
-    middles = np.array([[counts[name][n_times // 2] for name in initial] for counts in paths], float)
-    return {"seconds_per_path": min(timings) / n_paths, "mean": middles.mean(axis=0).tolist()}
+    middles = [[counts[name][n_times // 2] for name in initial] for counts in paths]
+    return {"seconds_per_path": min(timings) / n_paths, **moments(list(initial), middles)}

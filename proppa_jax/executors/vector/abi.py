@@ -5,7 +5,7 @@ from ctypes import c_int, c_int64, c_size_t, c_uint32, c_void_p
 
 API_VERSION = (0, 3)
 METADATA_EXTENSION = 1
-CANCELLED = 1
+CANCELLED, INTERNAL = 1, 13
 
 
 def _struct(name: str, **fields: type) -> type[ctypes.Structure]:
@@ -39,6 +39,7 @@ ARGUMENTS = {
     for name, fields in {
         "Error_Create": {"message": c_void_p, "errc": c_int},
         "Error_Destroy": {"error": c_void_p},
+        "Stream_Get": {"ctx": c_void_p, "stream": c_void_p},
         "ThreadPool_Schedule": {"ctx": c_void_p, "task": c_void_p, "data": c_void_p},
         "ThreadPool_NumThreads": {"ctx": c_void_p, "num_threads": c_void_p},
         "Future_Create": {"future": c_void_p},
@@ -52,6 +53,7 @@ Api = _struct("Api", api_version=Api_Version, internal_api=c_void_p)
 _PLACES = {
     "Error_Create": 0,
     "Error_Destroy": 2,
+    "Stream_Get": 4,
     "ThreadPool_Schedule": 11,
     "ThreadPool_NumThreads": 12,
     "Future_Create": 13,

@@ -4,7 +4,7 @@ import ctypes
 import hashlib
 import platform
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -14,6 +14,7 @@ import llvmlite.binding as llvm
 from proppa_jax.executors.host import INTERRUPT_FLAG
 from proppa_jax.executors.program import Traced
 from proppa_jax.executors.vector import handler
+from proppa_jax.executors.vector.ffi import HANDLER
 from proppa_jax.executors.vector.ir import UnsupportedError
 
 # By target name. XLA may call a kernel until the process ends, so no engine is ever freed.
@@ -35,15 +36,31 @@ def compile_kernel(program: Traced, width: int | None = None) -> Kernel:
         raise UnsupportedError(f"{platform.system()} on {platform.machine()}")
     # Gathering from an array in each lane is no faster than taking the paths one at a time.
     code = str(handler.build_module(program, 1 if program.has_arrays else width or _host_width()))
-    # A name that depends only on the code keeps JAX's persistent cache valid.
-    target = f"proppa_jax_{hashlib.sha256(code.encode()).hexdigest()[:32]}"
-    with _COMPILING:
-        if target not in _ENGINES:
-            engine = _compile(code)
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))  # not even when the interpreter shuts down
-            _register(target, engine.get_function_address(handler.HANDLER))
-            _ENGINES[target] = engine
+    target = target_name(code)
+    register(target, "cpu", lambda: code)
     return Kernel(program, target)
+
+
+def register(target: str, device: str, code: Callable[[], str]) -> None:
+    """Compile a handler for this CPU, and register it for a kind of device, unless that is done already."""
+    with _COMPILING:
+        if target in _ENGINES:
+            return
+        engine = compile_for_host(code())
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))  # not even when the interpreter shuts down
+        capsule = jax.ffi.pycapsule(ctypes.c_void_p(engine.get_function_address(HANDLER)))
+        # A running back end raises a refusal here. One that has not started would fail to start.
+        try:
+            jax.devices(device.lower())
+            jax.ffi.register_ffi_target(target, capsule, platform=device)
+        except RuntimeError as refusal:
+            raise UnsupportedError(f"this JAX refuses the kernel: {refusal}") from refusal
+        _ENGINES[target] = engine
+
+
+def target_name(code: str) -> str:
+    """A name that depends only on the code keeps JAX's persistent cache valid."""
+    return f"proppa_jax_{hashlib.sha256(code.encode()).hexdigest()[:32]}"
 
 
 def _host_width() -> int:
@@ -60,11 +77,17 @@ def _host_features() -> llvm.FeatureMap:
     return llvm.get_host_cpu_features()
 
 
-def _compile(code: str) -> llvm.ExecutionEngine:
+def compile_for_host(code: str) -> llvm.ExecutionEngine:
     features = _host_features().flatten()
     machine = llvm.Target.from_default_triple().create_target_machine(
         cpu=llvm.get_host_cpu_name(), features=features, opt=2, jit=True
     )
+    engine = llvm.create_mcjit_compiler(optimised(code, machine), machine)
+    engine.finalize_object()
+    return engine
+
+
+def optimised(code: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     module = llvm.parse_assembly(code, llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
@@ -73,15 +96,4 @@ def _compile(code: str) -> llvm.ExecutionEngine:
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
-    engine = llvm.create_mcjit_compiler(module, machine)
-    engine.finalize_object()
-    return engine
-
-
-def _register(target: str, address: int) -> None:
-    # With the back end running, a refusal is raised here. Before that, it would stop the back end starting.
-    try:
-        jax.devices("cpu")
-        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(ctypes.c_void_p(address)), platform="cpu")
-    except RuntimeError as refusal:
-        raise UnsupportedError(f"this JAX refuses the kernel: {refusal}") from refusal
+    return module

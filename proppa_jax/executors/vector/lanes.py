@@ -22,8 +22,6 @@ FEW_LANES = 2
 _TIME = ir.DoubleType()
 _VECTOR_ALIGNMENT = 64
 _BLOCKS_PER_THREAD = 16
-# How many steps may pass between two looks at the interrupt flag.
-_STEPS_PER_POLL = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -35,14 +33,16 @@ class Batch:
     n_lanes: ir.Value  # how many of its lanes a thread may fill
     n_threads: ir.Value
     unclaimed: ir.Value  # the address of the first path that no thread has claimed
-    interrupt: ir.Value  # the address of a byte that is set to abandon the batch
+    interrupt: ir.Value | None  # the address of a byte that is set to abandon the batch
     operands: Sequence[ir.Value]
     strides: Sequence[ir.Value]  # elements from one path to the next, or 0 where all share an operand
     outputs: Sequence[ir.Value]
 
 
 class LaneLoop:
-    def __init__(self, builder: Builder, program: Traced, width: int, batch: Batch) -> None:
+    def __init__(self, builder: Builder, program: Traced, width: int, batch: Batch, burst: int) -> None:
+        """The hot loop is left after `burst` steps, even if no lane is due."""
+        self.burst = burst
         self.builder, self.program, self.width, self.batch = builder, program, width, batch
         self.scalar = Lowering(builder)
         self.types = [self.scalar.type(dtype) for dtype in program.state_types]
@@ -71,7 +71,8 @@ class LaneLoop:
                 self._serve(b.intrinsic("cttz", lanes, BIT(1)))
                 waiting.set(b.and_(lanes, b.sub(lanes, INT64(1))))
             go_on_if(b.nonzero(self.busy.get()))
-            go_on_if(b.not_(b.nonzero(b.load_atomic(self.batch.interrupt, "monotonic", 1, typ=BYTE))))
+            if self.batch.interrupt is not None:
+                go_on_if(b.not_(b.nonzero(b.load_atomic(self.batch.interrupt, "monotonic", 1, typ=BYTE))))
             if self.width <= FEW_LANES:
                 waiting.set(self._step_until_due(self.width))
             else:
@@ -96,7 +97,7 @@ class LaneLoop:
         state = [Slot(lowering, aval) for aval in self.program.begin.out_avals]
         for slot, value in zip(state, self._state_of(0, lowering), strict=True):
             slot.set(value)
-        fuel = b.variable(INT64(_STEPS_PER_POLL))
+        fuel = b.variable(INT64(self.burst))
         with b.loop() as go_on_if:
             stepped = lowering.call(self.program.step, [*(leaf.get() for leaf in state), until])
             for place in moving:

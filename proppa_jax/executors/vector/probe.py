@@ -1,14 +1,15 @@
 """A trial of the whole tool chain, before any result is trusted to it."""
 
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from proppa_jax.executors.program import Program, trace
+from proppa_jax.executors.program import Program, Traced, trace
 from proppa_jax.executors.vector.ir import UnsupportedError
-from proppa_jax.executors.vector.kernel import compile_kernel
 
 # Each path counts up from its start until it passes the row's time.
 _COUNTER = Program(
@@ -21,12 +22,12 @@ _COUNTER = Program(
 
 
 @cache
-def obstacle() -> str | None:
-    """Why kernels cannot run here, or None if they can."""
+def obstacle(compile_kernel: Callable[[Traced], Any], device: str) -> str | None:
+    """Why such kernels cannot run on this kind of device, or None if they can."""
     starts, times = -np.arange(50) / 8, np.array([[1.0, 4.0, 9.0]])
     try:
         kernel = compile_kernel(trace(_COUNTER, starts[0], ()))
-        with jax.default_device(jax.devices("cpu")[0]):
+        with jax.default_device(jax.local_devices(backend=device)[0]):
             records, _ = jax.jit(kernel).lower([starts, times]).compile()([starts, times])
         counts = np.asarray(records)[..., 0]
     except (UnsupportedError, RuntimeError) as error:

@@ -1,0 +1,52 @@
+"""Two processes under jax.distributed give the results of one."""
+
+import pickle
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import proppa_jax as pj
+
+ROOT = Path(__file__).resolve().parents[1]
+WORKER = """
+import pickle, sys, jax
+address, rank, out = sys.argv[1:]
+jax.distributed.initialize(address, num_processes=2, process_id=int(rank), coordinator_bind_address=address)
+from tests.test_distributed import results
+with open(out, "wb") as file:
+    pickle.dump(results(None), file)
+"""
+
+
+def results(seed):
+    model = pj.load(ROOT / "models/rumour.proppa")
+    paths = pj.simulate(model, [1, 2], n_paths=101, seed=seed)
+    seed = paths.attrs["seed"]
+    arrays = {"paths": paths["counts"].values, "params": paths["params"].values}
+    return seed, paths.attrs["device"], arrays
+
+
+@pytest.mark.slow
+def test_two_processes_give_the_results_of_one(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    files = [tmp_path / f"{rank}.pickle" for rank in range(2)]
+    workers = [
+        subprocess.Popen([sys.executable, "-c", WORKER, address, str(rank), file], cwd=ROOT)
+        for rank, file in enumerate(files)
+    ]
+    try:
+        assert [worker.wait(600) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    (seed, device, first), (other_seed, _, second) = (pickle.loads(file.read_bytes()) for file in files)
+    assert (seed, device) == (other_seed, "cpu (2 x cpu)")
+    for name, alone in results(seed)[2].items():
+        np.testing.assert_array_equal(first[name], second[name], name)
+        np.testing.assert_allclose(first[name], alone, rtol=1e-9, err_msg=name)
