@@ -5,11 +5,12 @@ TESTS ?= not long
 # rebop needs Python 3.12 or later.
 PEER_PYTHON ?= $(PYTHON)
 PEERS ?= .venv-peers
+GPU_PEERS ?= .venv-peers-gpu
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install test test-long test-quick lint demo bench
+.PHONY: install test test-long test-quick test-gpu lint demo bench bench-gpu
 
 install: $(INSTALLED)
 
@@ -29,6 +30,18 @@ test-long:
 test-quick:
 	$(MAKE) test TESTS='not long and not slow'
 
+$(VENV)/.cuda: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev,cuda]'
+	touch $@
+
+GPU_TESTS ?= $(addprefix tests/test_,simulate.py simulator.py events.py approximate*.py stationary.py batches.py abc.py)
+
+# The statistical tests of the simulators, on each executor that a GPU has.
+test-gpu: $(VENV)/.cuda
+	for executor in fused xla; do \
+		$(BIN)/python -m pytest --gpu-executor $$executor -m '$(TESTS)' $(PYTEST_ARGS) $(GPU_TESTS) || exit; \
+	done
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -38,8 +51,10 @@ demo: install
 	$(BIN)/proppa infer models/rumour.proppa
 
 $(PEERS)/.installed: experiments/benchmarks/peers.txt
-	$(PEER_PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
+$(GPU_PEERS)/.installed: experiments/benchmarks/peers-gpu.txt
+$(PEERS)/.installed $(GPU_PEERS)/.installed:
+	$(PEER_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --requirement $^
 	touch $@
 
 BENCHMARKS ?= exact_simulation real_models abc_rumour exact_likelihood lna_likelihood nuts
@@ -47,4 +62,11 @@ BENCHMARKS ?= exact_simulation real_models abc_rumour exact_likelihood lna_likel
 bench: install $(PEERS)/.installed
 	for name in $(BENCHMARKS); do \
 		$(BIN)/python experiments/benchmarks/$$name.py --peers $(abspath $(PEERS))/bin/python || exit; \
+	done
+
+GPU_BENCHMARKS ?= gpu
+
+bench-gpu: $(VENV)/.cuda $(GPU_PEERS)/.installed
+	for name in $(GPU_BENCHMARKS); do \
+		$(BIN)/python experiments/benchmarks/$$name.py --peers $(abspath $(GPU_PEERS))/bin/python || exit; \
 	done

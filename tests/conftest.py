@@ -5,10 +5,27 @@ from pathlib import Path
 import jax
 import pytest
 
+from proppa_jax.executors.batch import Runner
+
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 # Compiled code piles up over a run, and the collector would keep walking through all of it.
 gc.set_threshold(100_000, 50, 100)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--gpu-executor", choices=["fused", "xla"], help="run on a GPU, with this executor for all"
+    )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _gpu_executor(request):
+    if wanted := request.config.getoption("--gpu-executor"):
+        if jax.default_backend() != "gpu":
+            pytest.exit("JAX finds no GPU.", returncode=1)
+        choose = Runner._choose
+        Runner._choose = lambda runner, asked: choose(runner, asked if asked == "xla" else wanted)
 
 
 @pytest.fixture(scope="session")

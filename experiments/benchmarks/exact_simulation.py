@@ -27,11 +27,18 @@ WORKLOADS = {
 LONG_PATHS = {"birth_death": 5_000, "toggle": 2_000_000, "vilar": 4_000}
 
 
-def rebop_reactions(network: Network, reaction: Reaction, split: bool) -> list[Any]:
-    """Mass action where the law is a falling factorial or, if `split`, a sum of them. Otherwise text."""
-    numbers = network.resolve({}, np)
+def fixed_numbers(network: Network) -> dict[str, Any]:
+    return network.resolve({}, np) | initial_counts(network, moving=False)
+
+
+def numeric_law(network: Network, numbers: dict[str, Any], reaction: Reaction) -> sympy.Expr:
     law = network.expanded(reaction.law)
-    law = law.xreplace({symbol(name): sympy.Float(numbers[name]) for name in names_in(law) & numbers.keys()})
+    return law.xreplace({symbol(name): sympy.Float(numbers[name]) for name in names_in(law) & numbers.keys()})
+
+
+def rebop_reactions(network: Network, numbers: dict[str, Any], reaction: Reaction, split: bool) -> list[Any]:
+    """Mass action where the law is a falling factorial or, if `split`, a sum of them. Otherwise text."""
+    law = numeric_law(network, numbers, reaction)
     species = [name for name in network.species if symbol(name) in law.free_symbols]
 
     def entry(rate: Any, orders: dict[str, int]) -> list[Any]:
@@ -56,21 +63,15 @@ def rebop_reactions(network: Network, reaction: Reaction, split: bool) -> list[A
 
 
 def mass_action(network: Network, split: bool) -> list[Any]:
-    return [entry for reaction in network.reactions for entry in rebop_reactions(network, reaction, split)]
+    numbers = fixed_numbers(network)
+    return [entry for each in network.reactions for entry in rebop_reactions(network, numbers, each, split)]
 
 
-def initial_counts(network: Network) -> dict[str, int]:
-    """Of the species that a reaction reads or changes. rebop refuses any other."""
-    read, numbers = (
-        names_in(*(network.expanded(each.law) for each in network.reactions)),
-        network.resolve({}, np),
-    )
-    used = (
-        name
-        for name, column in zip(network.species, network.stoichiometry.T, strict=True)
-        if name in read or column.any()
-    )
-    return {name: round(evaluate(network.initial[name], numbers, np)) for name in used}
+def initial_counts(network: Network, moving: bool = True) -> dict[str, int]:
+    """Of the species that reactions change, or of the others, which rebop wants as numbers."""
+    numbers, moves = network.resolve({}, np), network.stoichiometry.any(axis=0)
+    names = np.array(network.species)[moves == moving].tolist()
+    return {name: round(evaluate(network.initial[name], numbers, np)) for name in names}
 
 
 def time_rebop(python: str, job: dict[str, Any]) -> dict[str, Any]:

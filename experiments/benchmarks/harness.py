@@ -26,7 +26,10 @@ def command_line(description: str | None) -> argparse.Namespace:
 
 
 def in_child(python: str, script: str, job: Mapping[str, Any], n_cores: int = 1) -> Any:
-    """Run a script's `measure(**job)` in a process of its own, pinned before any thread pool starts."""
+    """Run a script's `measure(**job)` in a process of its own, pinned before any thread pool starts.
+
+    With `n_cores` at 0 it gets them all. Otherwise it is kept off any GPU.
+    """
     cores = sorted(os.sched_getaffinity(0))[-n_cores:]
     module = script.removesuffix(".py").replace("/", ".")
     code = f"import json, sys, {module} as m; print(json.dumps(m.measure(**json.load(sys.stdin))))"
@@ -37,6 +40,7 @@ def in_child(python: str, script: str, job: Mapping[str, Any], n_cores: int = 1)
         text=True,
         check=True,
         cwd=HERE,
+        env=os.environ | ({"JAX_PLATFORMS": "cpu"} if n_cores else {}),
         preexec_fn=lambda: os.sched_setaffinity(0, cores),
     )
     return json.loads(child.stdout.splitlines()[-1])

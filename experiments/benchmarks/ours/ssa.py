@@ -1,5 +1,6 @@
 """Exact simulation through both interfaces, with default settings."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,10 +10,15 @@ from harness import best_time, moments, timed
 import proppa_jax as pj
 
 
-def measure(path: str, until: float, n_times: int, n_paths: int) -> dict[str, Any]:
-    model, times, simulate = pj.load(path), np.linspace(0, until, n_times), pj.simulate
+def measure(path: str, until: float, n_times: int, n_paths: int, executor: str = "auto") -> dict[str, Any]:
+    model, times, simulate = (
+        pj.load(path),
+        np.linspace(0, until, n_times),
+        partial(pj.simulate, executor=executor),
+    )
     first, paths = timed(lambda: simulate(model, times, n_paths=n_paths, seed=1))
     result = moments(model.species, paths["counts"].values[:, n_times // 2])
+    result |= {name: paths.attrs[name] for name in ("executor", "device")}
     n_events = paths["n_events"].values.sum().item()
     del paths
     ensemble = best_time(lambda: simulate(model, times, n_paths=n_paths, seed=1))
@@ -21,7 +27,7 @@ def measure(path: str, until: float, n_times: int, n_paths: int) -> dict[str, An
 
     with jax.enable_x64():
         run, keys = (
-            jax.jit(jax.vmap(pj.simulator(model, times))),
+            jax.jit(jax.vmap(pj.simulator(model, times, executor=executor))),
             jax.random.split(jax.random.key(1), n_paths),
         )
         n_mapped = run(keys).n_events.sum().item()

@@ -37,7 +37,7 @@ def bngsim(path: str, until: float, n_times: int) -> Peer:
         results = engine.run_replicates(n, (0, until), n_times, seed=1, num_processors=1)
         return [np.asarray(result.species)[n_times // 2] for result in results]
 
-    return engine.species_names, many
+    return engine.model.species_names, many
 
 
 def copasi(path: str, until: float, n_times: int, method: str) -> Peer:
