@@ -22,7 +22,7 @@ def failure_reasons(max_steps: int) -> tuple[str, ...]:
         f"needed more than {max_steps:,} solver steps from one time to the next (max_steps)",
         "met an infinite or undefined amount or rate",
         "started from a negative or undefined amount",
-        "started from a state with a negative propensity",
+        "met a negative propensity",
         "drove an amount below zero",
         "gave a negative variance",
         "found no steady state to start from",

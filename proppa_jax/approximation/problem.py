@@ -12,6 +12,8 @@ from jax.lax import stop_gradient
 from proppa_jax.approximation.failures import Failure
 from proppa_jax.approximation.matrices import looped_product, lyapunov_solver, small_inverse
 from proppa_jax.approximation.system import MomentSystem
+from proppa_jax.approximation.triggers import Crossing
+from proppa_jax.network.expressions import TIME, evaluate
 
 # An amount is followed to full relative accuracy down to this share of one unit. The unit is a molecule, or
 # the least initial amount where amounts are not counts; or the largest amount so far, if that is less.
@@ -35,6 +37,13 @@ class MomentProblem:
         sizes = jnp.abs(stop_gradient(amounts))
         return replace(self, unit=jnp.where(sizes > 0, sizes, 1.0).min(initial=1.0))
 
+    def probed(self, state: jax.Array, peak: jax.Array) -> jax.Array:
+        """With a fresh perturbation, for a change that may stir the derivatives even if the state rests."""
+        if self.system.closure != "ode":
+            return state
+        mean = state[: len(self.system.names)]
+        return self.system.pack(mean, None, self.system.probe(jnp.abs(mean) + self._floor(peak)))
+
     def at_outset(self, state: jax.Array) -> "MomentProblem":
         """With the time held at 0, before any event."""
         return replace(self, numbers=self.system.values_at_start(self.numbers, state), frozen=True)
@@ -52,7 +61,7 @@ class MomentProblem:
         return jnp.where(is_finite, amounts.max(), jnp.inf)
 
     def scale(self, magnitude: jax.Array, peak: jax.Array) -> jax.Array:
-        system, floor = self.system, _SMALLEST_SHARE * jnp.clip(peak, 1e-100, self.unit)
+        system, floor = self.system, self._floor(peak)
         mean, covariance, perturbations = system.unpack(magnitude)
         if covariance is None:
             # The perturbation starts as large as the mean, and needs fewer digits.
@@ -61,12 +70,17 @@ class MomentProblem:
         # The transition matrix has the modes of the covariance, so steps that suit one suit the other.
         return system.pack(mean + floor, sd[:, None] * sd, jnp.full_like(perturbations, jnp.inf))
 
-    def fault(self, state: jax.Array, peak: jax.Array) -> jax.Array:
+    def fault(self, time: Any, state: jax.Array, peak: jax.Array) -> jax.Array:
         system, fault = self.system, jnp.int32(0)
         mean, rounding = state[: len(system.names)], _rounding(peak)
         if system.closure != "ode" and not system.restarted:
             negative = self._variances(state) < -(rounding + 1e-6 * jnp.abs(mean))
             fault = jnp.where(negative.any(), Failure.NEGATIVE_VARIANCE, fault)
+        if system.closure != "ode" and not self.frozen and system.signed_laws:
+            amounts = system.means(jnp.maximum(mean, jnp.minimum(system.ranges[0], 0.0)))
+            values = {**stop_gradient(dict(self.numbers)), **amounts, TIME: time}
+            rates = jnp.array([evaluate(law, values) for law in system.signed_laws], float)
+            fault = jnp.where((rates < -rounding).any(), Failure.NEGATIVE_PROPENSITY, fault)
         if self.guarded:
             is_guarded = np.isin(np.arange(len(mean)), self.guarded)
             if system.network.bounds:
@@ -86,7 +100,7 @@ class MomentProblem:
             return step
         return switches.longest_step({**self.numbers, **self.system.means(state)}, time, step)
 
-    def crossing(self, step: jax.Array, start: tuple, end: tuple) -> tuple[Any, Any] | None:
+    def crossing(self, step: jax.Array, start: tuple, end: tuple) -> Crossing | None:
         if self.gaps is None or not len(self.gaps):
             return None
         return self.system.triggers.crossing(self, step, start, end)
@@ -109,6 +123,9 @@ class MomentProblem:
             return system.pack(solve(mean), covariance, jax.vmap(solve, 1, 1)(perturbations))
 
         return correct, _bound(jacobian)
+
+    def _floor(self, peak: jax.Array) -> jax.Array:
+        return _SMALLEST_SHARE * jnp.clip(peak, 1e-100, self.unit)
 
     def _outside(self, mean: jax.Array, peak: jax.Array) -> jax.Array:
         lower, upper = self.system.ranges

@@ -17,6 +17,7 @@ import numpy as np
 from jax.lax import stop_gradient
 
 from proppa_jax.approximation.failures import Failure
+from proppa_jax.approximation.triggers import Crossing
 from proppa_jax.errors import ProppaError
 
 Slopes = tuple[jax.Array, ...]
@@ -60,7 +61,7 @@ class Problem(Protocol):
     def scale(self, magnitude: jax.Array, peak: jax.Array) -> jax.Array:
         """What each entry's error is relative to. `peak` is the greatest `size` so far."""
 
-    def fault(self, state: jax.Array, peak: jax.Array) -> jax.Array:
+    def fault(self, time: Any, state: jax.Array, peak: jax.Array) -> jax.Array:
         """The `Failure` that a state amounts to."""
 
     def linearised(self, time: Any, state: jax.Array, step: jax.Array) -> tuple[Callable, jax.Array]:
@@ -69,8 +70,8 @@ class Problem(Protocol):
     def longest_step(self, time: Any, state: jax.Array, step: jax.Array) -> jax.Array:
         """`step`, or as much of it as cannot hide a pulse in time."""
 
-    def crossing(self, step: jax.Array, start: tuple, end: tuple) -> tuple[Any, Any] | None:
-        """As `Triggers.crossing`, or None where there are no thresholds."""
+    def crossing(self, step: jax.Array, start: tuple, end: tuple) -> Crossing | None:
+        """For a step between two of (time, state, slope), or None where there are no thresholds."""
 
 
 class Progress(NamedTuple):
@@ -171,7 +172,8 @@ def advance(
         time = jnp.where(last, span, at.time + step)
         ends = (origin + at.time, at.state, loop.slope), (origin + time, trial.state, trial.slopes[-1])
         if crossing := problem.crossing(step, *ends):
-            (crossed, share), finest = crossing, 1e-14 * (origin + at.time) + 1e-16 * span
+            share, finest = crossing.share, 1e-14 * (origin + at.time) + 1e-22 * span
+            trial = trial._replace(state=trial.state + crossing.correction)
             overshoots = taken & (share < 1) & (step > 2 * finest)
             proposed = jnp.where(overshoots, jnp.maximum(share * step, finest), proposed)
             taken &= ~overshoots
@@ -188,8 +190,8 @@ def advance(
         failure = jnp.where((loop.n_steps + 1 >= accuracy.max_steps) & (time < span), Failure.STEP_LIMIT, 0)
         failure = jnp.where(~sound & (step <= shortest), Failure.NOT_FINITE, failure)
         if crossing:
-            failure = jnp.where(taken & crossed, HALTED, failure)
-        fault = problem.fault(stop_gradient(state), peak)
+            failure = jnp.where(taken & crossing.crosses, HALTED, failure)
+        fault = problem.fault(origin + time, stop_gradient(state), peak)
         failure = jnp.where(fault > 0, fault, failure).astype(jnp.int32)
         slope = jnp.where(taken, trial.slopes[-1], loop.slope)
         return _Loop(Progress(time, state, proposed, peak, stiff, failure), slope, loop.n_steps + 1, streak)

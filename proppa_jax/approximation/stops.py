@@ -62,11 +62,13 @@ def proceed(problem: MomentProblem, progress: Progress, until: Any, accuracy: Ac
         at, n_legs = carry
         values, stop = _values(problem, at), jnp.maximum(jnp.minimum(next_event(at), until), at.time)
         # A break within rounding of the start counts as at the start.
-        stop = jnp.minimum(stop, system.switches.next_instant(values, at.time + 1e-14 * stop, stop))
+        instant = system.switches.next_instant(values, at.time * (1 + 1e-14) + 1e-22 * stop, stop)
+        # A condition is read at the stop, which must be past its switch however that is rounded.
+        stop = jnp.minimum(stop, instant * (1 + 1e-13) if system.triggers.conditions else instant)
         at = _switched(problem, at, values, stop)
         at = advance(_present(problem, at), at, stop, accuracy)
+        at = at._replace(failure=jnp.where(at.failure == HALTED, 0, at.failure))
         if system.triggers.conditions:
-            at = at._replace(failure=jnp.where(at.failure == HALTED, 0, at.failure))
             at = _looked(problem, at, system.triggers.shift(_present(problem, at), at.time, at.state))
         if network.events:
             at = jax.lax.cond(
@@ -103,9 +105,10 @@ def _switched(problem: MomentProblem, at: Progress, values: dict[str, Any], stop
     """With the laws' jumps as they stand until `stop`. They switch one at a time, each with its own shift."""
     switches = problem.system.switches
     held = jnp.where(stop > at.time, switches.held_inside(values, at.time, stop), at.clock.held)
+    changed = held != at.clock.held
+    at = at._replace(state=jnp.where(changed.any(), problem.probed(at.state, at.peak), at.state))
     if names_in(*switches.jumps) <= {TIME}:
         return _holding(at, held)
-    changed = held != at.clock.held
     shifts = switches.shifts(values, at.time, changed)
 
     def switch_next(carry: tuple[Progress, jax.Array]) -> tuple[Progress, jax.Array]:
@@ -143,8 +146,6 @@ def _fired(problem: MomentProblem, at: Progress) -> Progress:
         jacobian = _jacobian(problem, place, time, before, mean)
         covariance = system.product(jacobian, system.product(jacobian, covariance).T)
         perturbations = system.product(jacobian, perturbations)
-    else:
-        perturbations = system.probe(new_mean)
     # A jump that the event itself moves, by a number that it reads, switches with the event.
     old, new = (system.switches.held_at(values, at.time) for values in (before, after))
     variables = {name: jnp.asarray(after[name], float) for name in system.scheduled}
@@ -156,7 +157,8 @@ def _fired(problem: MomentProblem, at: Progress) -> Progress:
     state = system.pack(new_mean, covariance, perturbations)
     size = problem.size(stop_gradient(state))
     is_bad = ~jnp.isfinite(size + sum(variables.values())) | problem.is_pushed_out(mean, new_mean, at.peak)
-    at = at._replace(state=state, clock=clock, peak=jnp.maximum(at.peak, size))
+    peak = jnp.maximum(at.peak, size)
+    at = at._replace(state=problem.probed(state, peak), clock=clock, peak=peak)
     at = _looked(problem, at.failing(jnp.where(is_bad, Failure.BAD_EVENT, 0)), shift)
     return _shifted(problem, at, -shift) if is_movable else at
 

@@ -81,16 +81,30 @@ class MomentSystem:
 
     @cached_property
     def triggers(self) -> Triggers:
-        return Triggers(self.network)
+        return Triggers(self.network, self._laws, self._reacting)
 
     @cached_property
     def switches(self) -> Switches:
-        reacting = [name for name, steps in zip(self.names, self.changes.T, strict=True) if steps.any()]
-        return Switches([*self._laws, *self.triggers.conditions.values()], reacting)
+        return Switches([*self._laws, *self.triggers.conditions.values()], self._reacting)
+
+    @cached_property
+    def signed_laws(self) -> list[Expr]:
+        """The laws whose sign the time or a scheduled variable decides, whatever the counts."""
+        laws = [self.switches.holding(law) for law in self._laws]
+        return [
+            law
+            for law in laws
+            if names_in(law) & {TIME, *self.scheduled, *self.switches.names}
+            and all(
+                x.as_base_exp()[0].is_Symbol
+                for x in sympy.Mul.make_args(law)
+                if names_in(x) & set(self.names)
+            )
+        ]
 
     @property
     def has_stops(self) -> bool:
-        return bool(self.network.events) or self.switches.has_breaks
+        return bool(self.network.events or self.triggers.comparisons) or self.switches.has_breaks
 
     def means(self, state: jax.Array) -> dict[str, jax.Array]:
         return {name: state[place] for place, name in enumerate(self.names)}
@@ -215,6 +229,10 @@ class MomentSystem:
             for kind in ("term", "noise")
         )
         return self._symbolic(terms, noise)
+
+    @cached_property
+    def _reacting(self) -> list[str]:
+        return [name for name, steps in zip(self.names, self.changes.T, strict=True) if steps.any()]
 
     @cached_property
     def _laws(self) -> list[Expr]:

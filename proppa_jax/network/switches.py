@@ -142,7 +142,7 @@ class Switches:
         if not phases:
             return step
         values, time, step = stop_gradient((dict(values), time, jnp.asarray(step, float)))
-        shortest = 1e-14 * (time + step)
+        shortest = 1e-14 * time + 1e-22 * step
 
         def is_too_long(step: jax.Array) -> jax.Array:
             widths = []
@@ -224,6 +224,17 @@ def _phases(node: Expr) -> list[tuple[Expr, float]]:
         return [(node.args[0], np.inf)]
     if isinstance(node, sympy.exp | sympy.tanh):
         return [(node.args[0] * (1 if isinstance(node, sympy.exp) else 2), _SATURATED)]
-    if node.is_Pow and not (node.exp.is_Number and 0 < node.exp <= 4):
-        return [(node.exp * sympy.log(sympy.Abs(node.base, evaluate=False), evaluate=False), _SATURATED)]
-    return []
+    if not node.is_Pow:
+        return []
+    base, exponent = node.args
+    size = sympy.log(sympy.Abs(base, evaluate=False), evaluate=False)
+    if TIME in names_in(exponent) or exponent.is_negative:
+        return [(exponent * size, _SATURATED)]
+    # A positive power hides nothing near zero, but a high one sharpens the crests of a wave.
+    waves = [wave.args[0] for wave in base.atoms(sympy.sin, sympy.cos) if TIME in names_in(wave)]
+    phases = [(sympy.sqrt(sympy.Abs(exponent)) * wave, np.inf) for wave in sorted(waves, key=str)]
+    return (
+        phases
+        if exponent.is_Number
+        else [*phases, (sympy.Min(exponent, 0, evaluate=False) * size, _SATURATED)]
+    )
