@@ -29,7 +29,9 @@ from proppa_jax.inference.progress import Bar
 from proppa_jax.inference.space import ParameterSpace
 from proppa_jax.network.network import Network
 from proppa_jax.network.observations import Observations
+from proppa_jax.simulation.approximate.base import DEFAULT_TOLERANCE
 from proppa_jax.simulation.failures import count_failures, failure_text
+from proppa_jax.simulation.methods import CONTINUOUS_RULES, STEP_RULES
 from proppa_jax.simulation.sampler import Options
 from proppa_jax.simulation.uncertainty import check_fixed_starts
 
@@ -50,6 +52,8 @@ class AbcOptions:
     n_chains: int | None = None
     max_events: int | None = None
     burn_in: float | str = "auto"
+    simulator: str = "ssa"
+    tolerance: float | None = None
     precision: str = "double"
     executor: str = "auto"
 
@@ -67,11 +71,13 @@ def fit_by_abc(
     bar: Bar,
     options: AbcOptions,
 ) -> Result:
-    for part in data:
-        check_fixed_starts(network, part.constants, part.starts)
+    method = arguments.choice("simulator", options.simulator, STEP_RULES)
     simulation = simulation_options(
-        network, "ssa", options.precision, "once", options.executor, options.burn_in
+        network, method, options.precision, "once", options.executor, options.burn_in, options.tolerance
     )
+    if method not in CONTINUOUS_RULES:
+        for part in data:
+            check_fixed_starts(network, part.constants, part.starts)
     if options.summary or options.distance:
         # Compiled afresh, since a user's function may read a variable that has changed since the last call.
         tables = [
@@ -83,16 +89,19 @@ def fit_by_abc(
     else:
         problem = _default_problem(network, data, simulation)
     steps = {list(network.priors).index(name): step for name, step in settings.proposals.items()}
-    return _run(problem, settings, steps, seed, bar, options)
+    result = _run(problem, settings, steps, seed, bar, options)
+    tolerance = {} if method == "ssa" else {"tolerance": simulation.tolerance or DEFAULT_TOLERANCE}
+    return replace(result, attrs={**result.attrs, "simulator": method, **tolerance})
 
 
 def fit_program_by_abc(
     space: ProgramSpace, settings: Settings, seed: int, bar: Bar, options: AbcOptions
 ) -> Result:
-    if any(
-        getattr(options, name) != getattr(AbcOptions, name) for name in ("precision", "executor", "burn_in")
-    ):
-        raise ProppaError("A NumPyro program has no choice of precision, executor or burn_in.")
+    for name in ("simulator", "tolerance", "precision", "executor", "burn_in"):
+        if getattr(options, name) != getattr(AbcOptions, name):
+            raise ProppaError(
+                f"A NumPyro program has no choice of {name}. Each Process in it names its method."
+            )
     comparison = ProgramComparison(space, options.summary, options.distance)
     return _run(Problem(space, comparison, partial(count_failures, None)), settings, {}, seed, bar, options)
 

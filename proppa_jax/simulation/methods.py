@@ -15,3 +15,4 @@ STEP_RULES: dict[str, Callable[..., StepRule]] = {
     "cle": Langevin,
     "hybrid": Hybrid,
 }
+CONTINUOUS_RULES = [name for name, rule in STEP_RULES.items() if getattr(rule, "is_continuous", False)]

@@ -45,9 +45,7 @@ class ApproximateRule:
 
     def __init__(self, network: Network, dtype: np.dtype, tolerance: float | None) -> None:
         if dtype != DOUBLE:
-            raise ProppaError(
-                "Only the method 'ssa' offers precision='single'. The others are for counts that it cannot hold."
-            )
+            raise ProppaError("Only the method 'ssa' offers precision='single'. Leave precision at 'double'.")
         self._network, self._laws = network, jump_laws(network)
         self._tolerance = tolerance or DEFAULT_TOLERANCE
         # The share of a quantity that may turn over in a step. Beyond this, explicit steps inflate variances.
@@ -55,6 +53,7 @@ class ApproximateRule:
         self._gauges = Gauges(network, self._laws)
         self._changes: list[Sparse] = [*sparse_rows(network.changes.T)]  # by entry, then by reaction
         self._timed = [j for j, law in enumerate(self._laws) if TIME in names_in(law.shape)]
+        self._propensities = jax.jit(self._jump_propensities)  # traced once, though a step calls it often
         self.reads = names_in(*(part for law in self._laws for part in (law.rate, law.shape)))
 
     def begin(self, start: Start) -> Stepping:
@@ -110,7 +109,7 @@ class ApproximateRule:
     def _present(self, state: Stepping) -> dict[str, Any]:
         return self._at(state.numbers, state.counts, state.clock)
 
-    def _propensities(self, values: Mapping[str, Any]) -> tuple[list[jax.Array], list[jax.Array]]:
+    def _jump_propensities(self, values: Mapping[str, Any]) -> tuple[list[jax.Array], list[jax.Array]]:
         """Those of the jump process, and whether each is sound."""
         pairs = [law.propensity(values, DOUBLE) for law in self._laws]
         return [rate for rate, _ in pairs], [sign & (rate < np.inf) for rate, sign in pairs]

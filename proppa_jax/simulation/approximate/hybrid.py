@@ -1,6 +1,6 @@
 """A hybrid of discrete jumps and implicit steps of a noisy flow. Each step sorts the reactions afresh.
 
-A continuous reaction has a real extent: its rate, integrated by an L-stable scheme of second order (Alexander,
+A continuous reaction has a real extent: its rate, integrated by an L-stable two-stage scheme (Alexander,
 1977), plus centred Poisson noise. So a step may be far longer than a fast species lives, and a short-lived
 species may be a small fraction. Such steps damp fast fluctuations. Before each output time they shorten by
 degrees, down to exact steps if need be, which brings the fluctuations back (Rathinam et al., 2003).
@@ -9,30 +9,27 @@ The counts hold the whole part of each extent, and so keep conservation laws exa
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import sympy
 from jax import lax
 
-from proppa_jax.network.expressions import as_written, names_in, symbol
 from proppa_jax.network.network import Network
 from proppa_jax.simulation import variates
 from proppa_jax.simulation.approximate.averaging import Averaging, Local
-from proppa_jax.simulation.approximate.base import DOUBLE, Amounts, Stepping, advanced
+from proppa_jax.simulation.approximate.base import Amounts, Stepping, advanced
 from proppa_jax.simulation.approximate.gauges import Gauge, traffic
 from proppa_jax.simulation.approximate.implicit import implicit_rates
 from proppa_jax.simulation.approximate.jumping import (
-    LEAST_FIRINGS,
     JumpingRule,
     candidate,
     discrete_reactions,
     only,
     without,
 )
+from proppa_jax.simulation.approximate.mean_field import Flags, MeanField
 from proppa_jax.simulation.approximate.scalars import (
     Sparse,
     any_of,
@@ -40,18 +37,18 @@ from proppa_jax.simulation.approximate.scalars import (
     largest,
     moved,
     not_below_zero,
-    scaled,
     total,
 )
-from proppa_jax.simulation.kinetics import JumpLaw
 from proppa_jax.simulation.rule import Numbers, Start, all_of
 
 _GAMMA = 1 - 0.5**0.5
-# A step passes over a species' fluctuations if it lasts this many of its lifetimes.
-_STIFF = 2.0
 # What is slower than tolerance / 15 of the time so far is never passed over. That costs few steps.
 _RESOLUTION = 15
 _GROWTH = 1.5
+# An implicit step costs as much as about this many exact ones, and so is taken only to save more.
+_LEAST_FIRINGS = 64
+# The share of the time left to an output that an implicit step may take.
+_APPROACH = 0.4
 # A reaction that is continuous stays so down to this share of a low count, since each change adds rounding.
 _HYSTERESIS = 0.7
 
@@ -69,7 +66,7 @@ class _Plan(NamedTuple):
     local: Local
     gauges: list[Gauge]
     relaxations: Sparse
-    passed: Mapping[int, jax.Array]  # by species: whether the step passes over its fluctuations
+    passed: Flags  # by species: whether the step passes over its fluctuations
     fractional: dict[int, jax.Array]
     discrete: list[jax.Array]
     length: jax.Array
@@ -82,21 +79,8 @@ class Hybrid(JumpingRule):
     def __init__(self, network: Network, dtype: np.dtype, tolerance: float | None) -> None:
         super().__init__(network, dtype, tolerance)
         self._averaging = Averaging(self._gauges, self._changes)
-        self._mean_laws = [self._mean_law(law) for law in self._laws]
-        self._reads = [self._gauges.species_in(law.shape) for law in self._laws]
+        self._field = MeanField(network.species, self._laws, self._gauges, self._averaging.candidates)
         self._solve = jax.jit(self._implicit_rates)  # traced once
-
-    def _mean_law(self, law: JumpLaw) -> JumpLaw:
-        """With X - gap(X) for X - 1. Under a Poisson law, the mean of X (X - 1) is the square of X's."""
-        names = (self._network.species[place] for place in self._averaging.candidates)
-        factors = {
-            symbol(name) - 1: symbol(name) + symbol(_gap(name))
-            for name in names
-            if name in names_in(law.shape)
-        }
-        with as_written():
-            shape = sympy.Mul(*(factors.get(factor, factor) for factor in sympy.Mul.make_args(law.shape)))
-        return replace(law, shape=shape)
 
     def _first_memory(self, start: Start) -> _Memory:
         zero, fractional = jnp.float64(0), dict.fromkeys(self._averaging.candidates, jnp.asarray(False))
@@ -114,42 +98,43 @@ class Hybrid(JumpingRule):
         plan, is_sound = self._plan(state, amounts, values, until, end)
         rates = plan.local.rates
         spacing = jnp.minimum(plan.length, 1 / total(only(plan.discrete, rates)))
-        pays = total(without(plan.discrete, rates)) * spacing >= 2 * LEAST_FIRINGS
+        pays = total(without(plan.discrete, rates)) * spacing >= _LEAST_FIRINGS
         must_round = any_of(
             flag & (rest != 0) for flag, rest in zip(plan.discrete, state.memory.remainders, strict=True)
         )
 
         def exactly() -> Stepping:
-            whole = self._made_whole(state, plan.local)
-            stride = jnp.minimum(_GROWTH * state.memory.stride, np.inf)
-            return self._exact_steps(whole._replace(memory=whole.memory._replace(stride=stride)), end)
+            after = self._exact_steps(self._made_whole(state, plan.local), end)
+            stride = jnp.maximum(2 * state.memory.stride, after.clock - state.clock)
+            return after._replace(memory=after.memory._replace(stride=stride))
 
-        return lax.cond(
-            pays & is_sound & ~must_round, lambda: self._tried(state, plan, end, highest), exactly
-        )
+        flows = pays & is_sound & ~must_round & (state.memory.stride > 0)
+        return lax.cond(flows, lambda: self._tried(state, plan, end, highest), exactly)
 
     def _plan(
         self, state: Stepping, amounts: Amounts, values: Mapping[str, Any], until: jax.Array, end: jax.Array
     ) -> tuple[_Plan, jax.Array]:
         memory, tolerance, averaging = state.memory, self._tolerance, self._averaging
-        rates, slopes = self._linearised(values, memory.fractional)
-        local = Local({i: values[self._network.species[i]] for i in self._gauges.read}, rates, slopes)
+        rates, slopes = self._field.linearised(values, memory.fractional)
+        constants = {j: self._field.constant(j, values) for j in averaging.pairs}
+        local = Local(
+            {i: values[self._network.species[i]] for i in self._gauges.read}, rates, slopes, constants
+        )
         gauges, horizon = self._gauges(values), until - memory.begun
         stride = jnp.minimum(
-            jnp.minimum(memory.stride, horizon * (tolerance / _RESOLUTION)), (until - state.clock) / 3
+            jnp.minimum(memory.stride, horizon * (tolerance / _RESOLUTION)), _APPROACH * (until - state.clock)
         )
         stride = jnp.minimum(stride, end - state.clock)
 
         relaxations = {i: averaging.relaxation(local, i) for i in self._gauges.read}
-        passed = {i: relaxations[i] * stride >= _STIFF for i in averaging.candidates}
-        error = averaging.error(local, relaxations, passed)
+        few = [jnp.where(rest != 0, _HYSTERESIS * self._few, self._few) for rest in memory.remainders]
+        lows = self._lows(gauges, few)
+        passed, fractional = averaging.passed(local, relaxations, gauges, lows, stride)
+        error = averaging.error(local, relaxations, passed, horizon)
         # A large error is borne for a short while only, so that its mean over time stays small.
         is_bearable = (error <= tolerance / 3) | (memory.error + error * stride <= tolerance / 3 * horizon)
-        passed = {i: flag & is_bearable for i, flag in passed.items()}
-        lows = self._lows(
-            gauges, [jnp.where(rest != 0, _HYSTERESIS * self._few, self._few) for rest in memory.remainders]
-        )
-        excused = averaging.short_lived(local, gauges, lows, passed, stride)
+        passed, fractional = jax.tree.map(lambda flag: flag & is_bearable, (passed, fractional))
+        excused = {place: fractional[g.species] for place, g in enumerate(gauges) if g.species in fractional}
         discrete = discrete_reactions(lows, excused)
         flowing = without(discrete, rates)
 
@@ -161,7 +146,6 @@ class Hybrid(JumpingRule):
         explicit, implicit = self._explicit_length(gauges, flowing), jnp.minimum(stride, quiet)
         length = jnp.minimum(jnp.maximum(explicit, implicit), end - state.clock)
         is_long = explicit < implicit
-        fractional = {gauges[place].species or 0: flag for place, flag in excused.items()}
         is_hasty = any_of(passed.values()) & (length < stride / 2)
         plan = _Plan(
             amounts,
@@ -198,14 +182,15 @@ class Hybrid(JumpingRule):
             return jnp.abs(dot(slopes, shifts)) / (allowed + 1e-6)
 
         drift = jnp.where(plan.is_long, largest(map(excess, plan.gauges)), 0.0)
-        shorter = plan.length * jnp.where(plan.is_hasty, 1.0, jnp.clip(0.7 / drift, 0.1, 0.5))
+        # If even a short step fails, a stride of zero calls for exact ones.
+        share = jnp.where(plan.is_long, jnp.clip(0.7 / drift, 0.1, 0.5), 0.0)
+        shorter = plan.length * jnp.where(plan.is_hasty, 1.0, share)
         after, is_valid = lax.cond(
             converged & (drift <= 1) & ~plan.is_hasty,
             lambda: self._flowed(state, plan, end, highest, forecast, drift),
             lambda: (state, jnp.asarray(False)),
         )
         refused = state._replace(generator=after.generator, memory=state.memory._replace(stride=shorter))
-        # Where even an explicit step fails, exact ones take over.
         after = lax.cond(is_valid, lambda: after, lambda: refused)
         return self._checked(after._replace(n_steps=state.n_steps + 1), True)
 
@@ -222,7 +207,7 @@ class Hybrid(JumpingRule):
         memory, discrete = state.memory, plan.discrete
 
         def rates_at(amounts: Sparse, time: jax.Array) -> list[jax.Array]:
-            return self._mean_rates(self._near(state.numbers, state.counts, amounts, time), plan.fractional)
+            return self._field.rates(self._near(state.numbers, state.counts, amounts, time), plan.fractional)
 
         def expected(elapsed: jax.Array) -> dict[int, jax.Array]:
             """A slow species moves evenly toward the forecast, and a fast one is there at once."""
@@ -270,7 +255,7 @@ class Hybrid(JumpingRule):
         levels, settled = dict(reached), expected(length)
         levels.update({i: jnp.where(flag, settled[i], reached[i]) for i, flag in plan.fractional.items()})
         hazards = only(
-            discrete, self._mean_rates(self._near(state.numbers, counts, levels, clock), plan.fractional)
+            discrete, self._field.rates(self._near(state.numbers, counts, levels, clock), plan.fractional)
         )
         walls = self._gauges.walls(self._at(state.numbers, counts, clock))
         is_valid = converged & all_of(
@@ -282,9 +267,7 @@ class Hybrid(JumpingRule):
             self._jolt(plan, gauge, reached, length) for gauge in plan.gauges if gauge.species in plan.passed
         )
         growth = jnp.clip(jnp.minimum(1 / jolt, 0.8 / drift), 0.3, _GROWTH)
-        stride = jnp.where(
-            growth < 1, growth * plan.length, jnp.minimum(growth * memory.stride, 4 * plan.length)
-        )
+        stride = jnp.where(growth < 1, growth * plan.length, jnp.maximum(memory.stride, growth * plan.length))
         remainders = tuple(extent - part for extent, part in zip(owed, whole, strict=True))
         memory = _Memory(
             remainders, plan.fractional, stride, memory.begun, memory.error + plan.error * length
@@ -301,7 +284,7 @@ class Hybrid(JumpingRule):
         return jnp.where(plan.passed[i], size, 0.0)
 
     def _made_whole(self, state: Stepping, local: Local) -> Stepping:
-        """Drop the remainders. Where that leaves a short-lived species below zero, undo its quickest drain."""
+        """Drop the remainders. If a short-lived species is then below zero, undo its quickest drain."""
 
         def repaired(counts: Amounts) -> Amounts:
             for i in self._averaging.candidates:
@@ -330,14 +313,14 @@ class Hybrid(JumpingRule):
         numbers: Numbers,
         counts: Amounts,
         discrete: Sequence[jax.Array],
-        fractional: Mapping[int, jax.Array],
+        fractional: Flags,
         time: jax.Array,
         base: Sparse,
         length: jax.Array,
         guess: Sparse,
     ) -> tuple[dict[int, jax.Array], list[jax.Array], jax.Array]:
         def linearised(amounts: Sparse) -> tuple[list[jax.Array], list[Sparse]]:
-            rates, slopes = self._linearised(self._near(numbers, counts, amounts, time), fractional)
+            rates, slopes = self._field.linearised(self._near(numbers, counts, amounts, time), fractional)
             masked = zip(discrete, slopes, strict=True)
             return without(discrete, rates), [
                 {i: jnp.where(flag, 0.0, s) for i, s in row.items()} for flag, row in masked
@@ -350,33 +333,6 @@ class Hybrid(JumpingRule):
         return self._at(
             numbers, [not_below_zero(amounts[i]) if i in amounts else n for i, n in enumerate(counts)], time
         )
-
-    def _with_gaps(self, values: Mapping[str, Any], fractional: Mapping[int, jax.Array]) -> dict[str, Any]:
-        species = self._network.species
-        return {**values, **{_gap(species[i]): jnp.where(flag, 0.0, -1.0) for i, flag in fractional.items()}}
-
-    def _mean_rates(self, values: Mapping[str, Any], fractional: Mapping[int, jax.Array]) -> list[jax.Array]:
-        values = self._with_gaps(values, fractional)
-        return [law.propensity(values, DOUBLE)[0] for law in self._mean_laws]
-
-    def _linearised(
-        self, values: Mapping[str, Any], fractional: Mapping[int, jax.Array]
-    ) -> tuple[list[jax.Array], list[Sparse]]:
-        """The rates, and their slopes by differences, which are finite wherever the laws are."""
-        rates, values = self._mean_rates(values, fractional), self._with_gaps(values, fractional)
-        slopes: list[dict[int, jax.Array]] = [{} for _ in rates]
-        for i in self._gauges.read:
-            name = self._network.species[i]
-            nudge = 1e-6 * (1 + values[name])
-            nudged, inverse = {**values, name: values[name] + nudge}, 1 / nudge
-            for j, law in enumerate(self._mean_laws):
-                if i in self._reads[j]:
-                    slopes[j][i] = (law.propensity(nudged, DOUBLE)[0] - rates[j]) * inverse
-        return rates, [*slopes]
-
-
-def _gap(species: str) -> str:
-    return f"gap({species})"
 
 
 def _forgetting(state: Stepping) -> Stepping:

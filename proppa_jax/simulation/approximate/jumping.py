@@ -22,8 +22,6 @@ from proppa_jax.simulation.approximate.scalars import any_of, dot, largest, move
 from proppa_jax.simulation.generator import Generator, rotate, unit_interval
 from proppa_jax.simulation.rule import all_of
 
-# A leap costs as much as about this many exact steps, and so is taken only to save more.
-LEAST_FIRINGS = 16
 # How far a leap can raise a propensity, with room to spare.
 _HEADROOM = 1.5
 _EXACT_STEPS = 32

@@ -29,6 +29,7 @@ from proppa_jax.simulation.rule import Numbers, all_of
 _CUSHION = 2.0
 # Where nothing moves, derivatives still may. They get this many steps to an output time.
 _STEPS_AT_REST = 64
+_ROUNDING = 1e-9
 _THREE_BITS = -1 << 50
 
 
@@ -50,6 +51,7 @@ class Langevin(ApproximateRule):
         super().__init__(network, dtype, tolerance)
         with as_written():
             self._smooth = [law.rate * _guarded(law.shape) for law in self._laws]
+        self._rates = jax.jit(self._smooth_rates)
 
     def step(self, state: Stepping, until: jax.Array) -> Stepping:
         values = self._present(state)
@@ -66,18 +68,20 @@ class Langevin(ApproximateRule):
         amounts = self._drifted(state.numbers, state.counts, rates, state.clock, half)
         middle = self._at(state.numbers, amounts, state.clock + half)
         variances = [2 * half * rate for rate in self._rates(middle)[0]]
+        walls = self._gauges.walls(super()._at(state.numbers, amounts, state.clock + half))
         noises, generator = variates.each(_centred_normal, state.generator, variances)
-        amounts = moved(amounts, self._changes, _within(self._gauges.walls(middle), noises))
+        amounts = moved(amounts, self._changes, _within(walls, noises))
         rates = self._rates(self._at(state.numbers, amounts, state.clock + half))[0]
         amounts = self._drifted(state.numbers, amounts, rates, state.clock + half, half)
+        amounts = tuple(jnp.where((x < 0) & (x > -_ROUNDING), 0.0, x) for x in amounts)
         after = state._replace(counts=amounts, clock=clock, generator=generator, n_steps=state.n_steps + 1)
         return self._checked(lax.cond(is_sound, lambda: after, lambda: state), is_sound)
 
     def _at(self, numbers: Numbers, amounts: Sequence[Any], time: jax.Array) -> dict[str, Any]:
         return super()._at(numbers, list(map(not_below_zero, amounts)), time)
 
-    def _rates(self, values: Mapping[str, Any]) -> tuple[list[jax.Array], jax.Array]:
-        """The laws, with no gates and with zero for any that is negative or undefined; and whether none is."""
+    def _smooth_rates(self, values: Mapping[str, Any]) -> tuple[list[jax.Array], jax.Array]:
+        """The laws with no gates, and zero for any that is negative or undefined; and whether none is."""
         raw = [jnp.float64(evaluate(law, values)) for law in self._smooth]
         return list(map(not_below_zero, raw)), all_of((rate >= 0) & (rate < np.inf) for rate in raw)
 
@@ -94,7 +98,7 @@ class Langevin(ApproximateRule):
 
     def _length(self, values: Mapping[str, Any], rates: Sequence[jax.Array]) -> jax.Array:
         def pace(gauge: Gauge) -> jax.Array:
-            scale = gauge.room + _CUSHION * largest(map(abs, gauge.changes.values()))
+            scale = jnp.abs(gauge.room) + _CUSHION * largest(map(abs, gauge.changes.values()))
             drift = jnp.abs(dot(gauge.changes, rates)) * (1 / self._tolerance)
             spread = traffic(gauge, rates, power=2) / scale * (2 / self._tolerance)
             return largest([drift, spread, traffic(gauge, rates) * (1 / self._turnover)]) / scale
@@ -142,13 +146,18 @@ def _centred_normal(generator: Generator, variance: jax.Array) -> variates.Draw:
 
 
 def _within(walls: Sequence[Gauge], noises: Sequence[jax.Array]) -> list[jax.Array]:
-    rooms, allowed = [wall.room for wall in walls], []
+    # With no gates, drift can pass a wall, which then holds nothing back.
+    rooms, allowed = [jnp.where(wall.room < -_ROUNDING, np.inf, wall.room) for wall in walls], []
     for j, noise in enumerate(noises):
         changes = {place: wall.changes[j] for place, wall in enumerate(walls) if j in wall.changes}
         for place, change in changes.items():
             room, size = not_below_zero(rooms[place]), abs(change)
             binds = scaled(size, jnp.abs(noise)) > room
-            most = room / size if isinstance(size, int) else room / jnp.where(binds, size, 1.0)
+            most = (
+                room / size
+                if isinstance(size, int)
+                else jnp.where(binds, room, 0) / jnp.where(binds, size, 1)
+            )
             noise = jnp.where(binds, jnp.where(noise < 0, -most, most), noise)
         for place, change in changes.items():
             rooms[place] = rooms[place] + scaled(change, noise)

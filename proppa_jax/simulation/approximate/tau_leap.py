@@ -16,7 +16,6 @@ from proppa_jax.simulation import variates
 from proppa_jax.simulation.approximate.base import Stepping, advanced
 from proppa_jax.simulation.approximate.gauges import Gauge
 from proppa_jax.simulation.approximate.jumping import (
-    LEAST_FIRINGS,
     JumpingRule,
     candidate,
     discrete_reactions,
@@ -25,6 +24,9 @@ from proppa_jax.simulation.approximate.jumping import (
 )
 from proppa_jax.simulation.approximate.scalars import moved, scaled, total
 from proppa_jax.simulation.rule import all_of
+
+# A leap costs as much as about this many exact steps, and so is taken only to save more.
+_LEAST_FIRINGS = 24
 
 
 class TauLeap(JumpingRule):
@@ -37,7 +39,7 @@ class TauLeap(JumpingRule):
         leaping = without(discrete, rates)
         length = jnp.minimum(self._explicit_length(gauges, leaping), end - state.clock)
         ceiling = self._ceiling(discrete, dict(enumerate(rates)), highest)
-        pays = total(leaping) * jnp.minimum(length, 1 / ceiling) >= LEAST_FIRINGS
+        pays = total(leaping) * jnp.minimum(length, 1 / ceiling) >= _LEAST_FIRINGS
         return lax.cond(
             pays & all_of(soundness),
             lambda: self._leap(state, end, length, discrete, leaping, ceiling),
@@ -83,7 +85,7 @@ class TauLeap(JumpingRule):
 
 
 def _within(walls: Sequence[Gauge], firings: Sequence[jax.Array]) -> list[jax.Array]:
-    """Let each reaction in turn fire only as often as it can. Steps are so short that this hardly ever binds."""
+    """Let each reaction in turn fire only as often as it can. In a short step this hardly ever binds."""
     rooms, allowed = [wall.room for wall in walls], []
     for j, count in enumerate(firings):
         changes = {place: wall.changes[j] for place, wall in enumerate(walls) if j in wall.changes}
