@@ -5,9 +5,11 @@ libRoadRunner on the file that `convert` writes. The SSA column gives the larges
 standard errors.
 """
 
+import multiprocessing
 import sys
 import tempfile
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,8 @@ BIOMODELS = {
     189: (20_000, 8000),
     462: (1e8, 1e6),
 }
+# The events of 188 and 189, the only ones that meet exact paths here.
+IRRADIATION = [(3600, "IR", 25), (3660, "IR", 0)]
 _A, _B = {"initialConcentration": 3}, {"initialConcentration": 1}
 FEATURES: dict[str, dict[str, Any]] = {
     "growing compartment": {
@@ -60,6 +64,15 @@ FEATURES: dict[str, dict[str, Any]] = {
         },
         "size": 2,
     },
+    "conditional events": {
+        "species": {"A": _A, "B": _B},
+        "reactions": {"r": ("A -> B", "piecewise(A, A > 2, A^2 / 2, A <= 2)")},
+        "parameters": {"next": 1.3},
+        "events": {
+            "repeat": ("time >= next", {"A": "A + 2", "next": "next + 2"}),
+            "spill": ("B > 4", {"B": "B / 3"}),
+        },
+    },
     "Level 2 stoichiometries": {
         "species": {"A": _A, "B": _B, "C": 0},
         "reactions": {"r": ("A -> n B + 0.5 C", "k * A", {"k": 0.3})},
@@ -77,6 +90,13 @@ FEATURES: dict[str, dict[str, Any]] = {
 }
 
 
+def ask_peer(python: str, job: dict[str, Any]) -> dict[str, np.ndarray]:
+    # The harness forks, which is not safe in a process where JAX has started its threads.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        answer = pool.submit(in_child, python, "peers/roadrunner_amounts.py", job).result()
+    return {key: np.array(value) for key, value in answer.items()}
+
+
 def compare(path: Path, until: float, jump_until: float | None, python: str, scratch: Path) -> dict[str, Any]:
     model = pj.load(path)
 
@@ -87,11 +107,9 @@ def compare(path: Path, until: float, jump_until: float | None, python: str, scr
             "until": end,
             "n_times": n_times,
             "n_paths": n_paths,
+            "pulses": IRRADIATION if model.network.events else [],
         }
-        return {
-            key: np.array(value)
-            for key, value in in_child(python, "peers/roadrunner_amounts.py", job).items()
-        }
+        return ask_peer(python, job)
 
     ours = pj.simulate(model, np.linspace(0, until, N_ODE_TIMES), method="ode")["counts"].values[0]
     pj.convert(model, scratch / "converted.xml")

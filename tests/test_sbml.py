@@ -126,11 +126,12 @@ def test_a_net_rate_is_two_reactions(load):
         (" <-> A", "5 - k * A", 5, 14),
         ("A <-> 2 A", "k * A * (1 - A / 10)", 14, 9.8),
         ("A -> B", "k * A - B", 14, 4),
+        ("A -> Outside", "k * (A - Outside)", 14, 6),
     ],
 )
 def test_net_rates_are_split_in_any_form(load, equation, law, forward, backward):
     model = load(
-        {"A": 7, "B": 4},
+        {"A": 7, "B": 4, "Outside": {"initialAmount": 3, "boundaryCondition": True}},
         {"r": (equation, law)},
         {"k": 2, "off": 0, "flux": None},
         functions={"net": "lambda(a, b, a - b)"},
@@ -185,6 +186,7 @@ _MATHML = {
         + np.arctanh([x / 4, 1 / 9 / x]).sum()
     ),
     "factorial(4) + arctan(1) + arcsec(2) + pi + exponentiale": lambda x: 24 + np.pi * 19 / 12 + np.e,
+    "factorial(ceil(10 * x))": lambda x: math.factorial(math.ceil(10 * x)) if x > 0 else np.nan,
     "avogadro * 1e-23 + 1.5e-3 + time": lambda x: 6.02214179 + 0.0015 + 2,
     "piecewise(1, x < -1, 2, x < 0, 3)": lambda x: 1 if x < -1 else 2 if x < 0 else 3,
     "piecewise(1, x < 0, 2, x > 1)": lambda x: 1 if x < 0 else 2 if x > 1 else np.nan,
@@ -207,7 +209,9 @@ def test_mathml_has_the_values_that_numpy_gives(load):
     model = load({"X": 1}, None, {"x": 1, "n": 3, **dict.fromkeys(rules)}, rules=rules, functions=functions)
     for x in (-1.71, -0.31, 0.41, 2.5):
         values = state_of(model, time=2.0, x=x)
-        np.testing.assert_allclose([values[name] for name in rules], [f(x) for f in _MATHML.values()], 1e-12)
+        np.testing.assert_allclose(
+            [values[name] for name in rules], [float(f(x)) for f in _MATHML.values()], 1e-12
+        )
 
 
 def test_ids_may_be_words_of_the_language(load):
@@ -372,6 +376,9 @@ def _event(**options):
         ({"species": {"X": {"initialConcentration": 1}}, "size": None}, "compartment 'cell' has no size"),
         ({"edit": lambda m: m.getReaction(0).getReactant(0).unsetStoichiometry()}, "stoichiometry of 'X' in"),
         ({"assignments": {"k": "X", "X": "k"}}, "[Cc]ircular|cycle"),
+        ({"reactions": {"r": ("X -> ", "0^(-X)")}}, "law of 'r' raises 0 to a negative power"),
+        ({"events": {"e": ("time >= 1", {"X": "-k"})}}, "event 'e' sets 'X' to -1"),
+        ({"events": {"e": ("time >= sqrt(-k)", {"X": "1"}, {"initial": False})}}, "'e' gives no finite time"),
         (_event(delay="1"), "delay of the event 'e'"),
         (_event(priority="1"), "priority of the event 'e'"),
         (

@@ -4,10 +4,12 @@ import libsbml
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 import proppa_jax as pj
 from tests.conftest import SHARED
-from tests.reference import Z
+from tests.reference import Z, assert_follows
+from tests.test_sbml import drift
 from tests.test_sbml_convert import assert_same_dynamics, assert_valid
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*states no unit of substance")
@@ -38,22 +40,31 @@ def test_stochastic_case(shared, case):
     def n_misses(seed):
         counts, missed = pj.simulate(model, times, n_paths=N_PATHS, seed=seed)["counts"], 0
         for name in settings["variables"]:
-            mean, sd, paths = (
-                expected[f"{name}-mean"].values,
-                expected[f"{name}-sd"].values,
-                counts.sel(species=name).values,
-            )
+            mean, sd = expected[f"{name}-mean"].values, expected[f"{name}-sd"].values
+            paths = counts.sel(species=name).values
             assert (paths[:, sd == 0] == mean[sd == 0]).all()
             scores = (paths[:, sd > 0] - mean[sd > 0]) / sd[sd > 0]
-            z, y = (
-                np.sqrt(N_PATHS) * scores.mean(axis=0),
-                np.sqrt(N_PATHS / 2) * ((scores**2).mean(axis=0) - 1),
-            )
+            # Y takes the variance of a squared score to be 2, as for normal counts. In case 3 most paths
+            # die out and it is about 100, so that exact paths miss. There, Y uses the sample's own.
+            spread = (scores**2).var(axis=0) if case == "00003" else 2
+            z = np.sqrt(N_PATHS) * scores.mean(axis=0)
+            y = np.sqrt(N_PATHS / spread) * ((scores**2).mean(axis=0) - 1)
             missed += np.sum(~(np.abs(z) < 3)) + np.sum(~(np.abs(y) < 5))
         return missed
 
     # The suite allows one miss, and asks for a rerun to see whether more persist.
     assert n_misses(seed=1) <= 1 or n_misses(seed=2) <= 1
+
+
+@pytest.mark.long
+def test_case_3_has_the_law_of_a_birth_and_death_process(shared):
+    """Each of its 100 founders has died out by t = 30, or has a geometric number of descendants."""
+    model, growth = pj.load(read_case(shared, "dsmts", "00003")[0]), np.exp((1 - 1.1) * 30)
+    share = (1 - growth) / (1.1 - growth)
+    founder = np.append(1.1 * share, (1 - 1.1 * share) * stats.geom(1 - share).pmf(np.arange(1, 1024)))
+    law = np.fft.irfft(np.fft.rfft(founder) ** 100)
+    counts = pj.simulate(model, [30], n_paths=N_PATHS, seed=1)["counts"].values[:, 0]
+    assert_follows(counts, {(count,): probability for count, probability in enumerate(law)})
 
 
 @pytest.mark.parametrize("case", cases("sbml-semantic", ["00788", "01725"]))
@@ -94,15 +105,15 @@ def test_a_biomodel_loads_and_survives_a_round_trip(shared, tmp_path, number):
 
 
 def test_a_molar_model_in_molecules_has_the_same_rate_equations(shared, tmp_path):
-    path, times = shared / "data" / "biomodels" / "BIOMD0000000026.xml", [1, 30]
+    path = shared / "data" / "biomodels" / "BIOMD0000000026.xml"
     pj.convert(path, tmp_path / "again.xml")
     counted = pj.load(path, molecules_per_unit=600)
     assert len(counted.network.reactions) == 10 + 6
     assert_same_dynamics(counted.network, pj.load(tmp_path / "again.xml", molecules_per_unit=600).network)
-    molar, molecules = (
-        pj.simulate(model, times, method="ode")["counts"] for model in (pj.load(path), counted)
-    )
-    np.testing.assert_allclose(molecules / 600, molar, rtol=1e-4)
+    molar = pj.load(path)
+    amounts = dict(zip(molar.species, np.random.default_rng(0).uniform(0, 50, 11), strict=True))
+    molecules = {name: 600 * amount for name, amount in amounts.items()}
+    np.testing.assert_allclose(drift(counted, **molecules) / 600, drift(molar, **amounts), rtol=1e-12)
 
 
 @pytest.mark.long

@@ -35,7 +35,7 @@ def convert(
         source = model_file(source, "convert")
         _check_not_input(out, [source])
     if out.suffix.lower() == _TEXT:
-        text, notices = _as_text(source, molecules_per_unit, out), []
+        text, notices = _as_text(source, molecules_per_unit, out), list[str]()
     else:
         model = source if isinstance(source, Model) else load(source, molecules_per_unit=molecules_per_unit)
         _check_not_input(out, _sbml_files(model))

@@ -1,5 +1,6 @@
 """SBML's events, as `at` and `when` statements."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -24,7 +25,8 @@ def events_of(symbols: Symbols, is_ours: bool) -> list[Event]:
         if (entry := _Reading(symbols, element, element.getId() or f"event_{number}")).values
     ]
     read = _by_priority(read, is_ours)
-    holds, events = [], []
+    holds: list[Event] = []
+    events = []
     for place, entry in enumerate(read):
         if entry.element.getUseValuesFromTriggerTime() and entry.goes_stale(read[:place]):
             holds += entry.hold_values()
@@ -39,7 +41,7 @@ def _is_never(event: Event) -> bool:
 def _by_priority(read: list["_Reading"], is_ours: bool) -> list["_Reading"]:
     """A fixed order is all that priorities say, unless they tie, vary, or let one event interrupt others."""
     ranked = [entry for entry in read if entry.priority is not None]
-    ranks = {float(entry.priority) for entry in ranked if entry.priority.is_Number}  # type: ignore[union-attr]
+    ranks = {entry.priority for entry in ranked if isinstance(entry.priority, sympy.Number)}
     is_timed = all(entry.trigger.time is not None for entry in read)
     if ranked and len(read) > 1 and not (len(ranks) == len(ranked) and (is_timed or is_ours)):
         raise ProppaError(
@@ -92,6 +94,8 @@ class _Reading:
             Event(self.label, {}, symbols.expression(span.firing_time(fires_initially, wait), where))
             for wait in ("0", symbols.text(delay))
         )
+        if not math.isfinite(symbols.value(second.time)):
+            raise ProppaError(f"{where} gives no finite time. Check its numbers.")
         return first, second
 
     def goes_stale(self, earlier: Sequence["_Reading"]) -> bool:
@@ -115,7 +119,7 @@ class _Reading:
         held = {}
         for key, value in self.values.items():
             if self.symbols.varies(value):
-                name = self.symbols.define(f"{self.label}.{key}", "0")
+                name = self.symbols.define(f"{self.label}_{key}", "0")
                 held[name], self.values[key] = value, symbol(name)
         yield replace(self.trigger, assignments=held)
 
@@ -131,7 +135,13 @@ class _Reading:
                     f"{where} sets the concentration '{key}' and the size of its compartment at once, "
                     "which is not supported. Use two events."
                 )
-            found[symbols.name[key]] = symbols.expression(symbols.as_named(key, symbols.text(value)), where)
+            named = symbols.expression(symbols.as_named(key, symbols.text(value)), where)
+            least, fixed = 0 if key in symbols.state else -math.inf, symbols.value(named)
+            if not symbols.varies(named) and not (math.isfinite(fixed) and fixed >= least):
+                raise ProppaError(
+                    f"{where} sets '{key}' to {fixed:g}, which it cannot be. Check its numbers."
+                )
+            found[symbols.name[key]] = named
         return found
 
 

@@ -45,7 +45,6 @@ _OF_NUMBERS_ONLY: dict[str, Callable[[float], float]] = {
     "arcsin": math.asin,
     "arccos": math.acos,
     "arctan": math.atan,
-    "factorial": lambda n: math.gamma(n + 1) if n.is_integer() else math.nan,
 }
 _RELATIONS = {"eq": "==", "neq": "!=", "gt": ">", "geq": ">=", "lt": "<", "leq": "<="}
 _TRUTHS = {"true": "0 == 0", "false": "0 == 1"}
@@ -137,6 +136,8 @@ class MathReader:
                 if (fixed := self.value_of(degree)) is not None and fixed % 2 != 1:
                     return f"sqrt({x})" if fixed == 2 else f"({x} ** (1 / {degree}))"
                 return f"(if({odd}, -1, 1) * if({odd}, -{x}, {x}) ** (1 / {degree}))"
+            case "factorial", [n]:
+                return self._factorial(n)
             case _, [x] if name in _UNARY:
                 return _UNARY[name].format(x)
             case _, [x] if name in _RECIPROCALS:
@@ -149,15 +150,21 @@ class MathReader:
                 return _BINARY[name].format(left, right)
         raise ProppaError(f"applies {name} to {len(arguments)} argument(s), which is not supported.")
 
+    def _factorial(self, n: str) -> str:
+        """A product up to 20, and from there Stirling's series, which is then exact to rounding."""
+        product = " * ".join(f"if({n} >= {factor}, {factor}, 1)" for factor in range(2, 21))
+        z = f"max({n}, 20)"
+        series = f"1 / (12 * {z}) - 1 / (360 * {z} ** 3) + 1 / (1260 * {z} ** 5) - 1 / (1680 * {z} ** 7)"
+        stirling = f"sqrt({2 * math.pi} * {z}) * exp({z} * (log({z}) - 1) + {series})"
+        return f"if({n} >= 0 & {n} == floor({n}), if({n} <= 20, {product}, {stirling}), {self.undefined()})"
+
     def _folded(self, name: str, argument: str) -> str:
         if (value := self.value_of(argument)) is None:
             raise ProppaError(f"uses {name}, which is supported only of plain numbers. Write it without.")
         try:
-            if math.isfinite(result := _OF_NUMBERS_ONLY[name](value)):
-                return literal(result)
-        except (ValueError, OverflowError):
-            pass
-        raise ProppaError(f"takes {name} of {value:g}, which has no finite value. Check its numbers.")
+            return literal(_OF_NUMBERS_ONLY[name](value))
+        except ValueError:
+            raise ProppaError(f"takes {name} of {value:g}, which is undefined. Check its numbers.") from None
 
     def _piecewise(self, children: Sequence[Any]) -> str:
         pieces: list[tuple[str, str]] = []

@@ -130,8 +130,8 @@ def jump_process(equations: Flows, symbols: Symbols, trusts_flags: bool) -> Flow
     """With each net rate split in two. With `trusts_flags`, an irreversible law is never a net rate."""
     found = Flows()
     for flow in equations.flows:
-        is_reversible = symbols.reactions[flow.origin].getReversible()
-        net = None if trusts_flags and not is_reversible else _net_law(flow, symbols, is_reversible)
+        is_one_way = trusts_flags and not symbols.reactions[flow.origin].getReversible()
+        net = None if is_one_way else _net_law(flow, symbols)
         if net is None:
             found.flows.append(flow)
         elif halves := net.split():
@@ -140,7 +140,9 @@ def jump_process(equations: Flows, symbols: Symbols, trusts_flags: bool) -> Flow
                 ("forward", "backward"), halves, (flow.changes, reverse), strict=True
             ):
                 name = symbols.taken.fresh(f"{flow.name}_{word}")
-                found.flows.append(replace(flow, name=name, law=law, changes=changes))
+                # With its rules written out, a half may be deeper than the parser allows.
+                checked = symbols.expression(symbols.text(law), f"The {word} rate of '{flow.origin}'")
+                found.flows.append(replace(flow, name=name, law=checked, changes=changes))
         else:
             found.obstacles.append(
                 f"the law of '{flow.origin}' is a net rate that cannot be split into a forward and a "
@@ -149,12 +151,22 @@ def jump_process(equations: Flows, symbols: Symbols, trusts_flags: bool) -> Flow
     return replace(equations, obstacles=found.obstacles) if found.obstacles else found
 
 
-def _net_law(flow: Flow, symbols: Symbols, is_reversible: bool) -> NetLaw | None:
-    law = symbols.expanded(flow.law)
+def _net_law(flow: Flow, symbols: Symbols) -> NetLaw | None:
+    law, reaction = symbols.expanded(flow.law), symbols.reactions[flow.origin]
+    is_reversible = reaction.getReversible()
     if not is_reversible and not has_difference(law):
         return None
     sides: dict[int, dict[str, int]] = {-1: {}, 1: {}}
     for species, sign, stoichiometry in flow.changes:
         sides[sign][species] = sides[sign].get(species, 0) + round(symbols.value(stoichiometry))
     net = NetLaw(Reaction(flow.name, sides[-1], sides[1], law), symbols.initial, symbols.values)
-    return net if (net.can_be_negative() if is_reversible else net.runs_back()) else None
+    if is_reversible:
+        return net if net.can_be_negative() else None
+    # A boundary species does not change, but still shows which way a term of the law runs.
+    left, right = (
+        {symbols.name[entry.getSpecies()]: 1 for entry, sign in references(reaction) if sign == side}
+        | sides[side]
+        for side in (-1, 1)
+    )
+    written = NetLaw(Reaction(flow.name, left, right, law), symbols.initial, symbols.values)
+    return net if written.runs_back() else None

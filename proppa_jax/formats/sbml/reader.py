@@ -17,6 +17,8 @@ from proppa_jax.formats.sbml.symbols import Symbols
 from proppa_jax.network.printing import event_text, expression_text
 
 _LINE_WIDTH = 100
+# The parser reads curly quotes as straight ones.
+_QUOTES = str.maketrans('"\u201c\u201d', "'''")
 # Rounding an initial amount by more than this share gets a notice.
 _NOTABLE_ROUNDING = 0.01
 
@@ -40,8 +42,7 @@ def translate(document: Document, molecules_per_unit: float | None, folder: Path
     title = _plain(symbols.model.getName() or symbols.model.getId() or "A model")
     sections = [
         [f"// {title}", f"// From SBML Level {symbols.model.getLevel()}. Each species' name is its amount."],
-        # Only ASCII, since the parser reads curly quotes as straight ones.
-        [f'deterministic("{_plain(reason).encode("ascii", "replace").decode()}");'] if reason else [],
+        [f'deterministic("{_plain(reason)}");'] if reason else [],
         list(text.numbers()),
         list(text.laws()),
         list(text.species()),
@@ -54,7 +55,7 @@ def translate(document: Document, molecules_per_unit: float | None, folder: Path
 
 def _plain(text: str) -> str:
     """One line that can end neither a comment nor a string."""
-    return " ".join("".join(c if c.isprintable() else " " for c in text).replace('"', "'").split())
+    return " ".join("".join(c if c.isprintable() else " " for c in text).translate(_QUOTES).split())
 
 
 def _check_species(symbols: Symbols) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 import libsbml
 import numpy as np
+import sympy
 
 from proppa_jax.errors import ProppaError
 from proppa_jax.formats.parser import parse_value
@@ -65,6 +66,7 @@ class Symbols:
         self._choose_names(document, kept)
         # By name, in the order in which the text gives them.
         self.definitions: dict[str, Expr] = {}
+        self.values: dict[str, Any] = {TIME: 0.0}  # at the start, with the file's numbers
         self.scale = "1"
         if molecules_per_unit is not None:
             self.scale = self.define("molecules_per_unit", literal(molecules_per_unit))
@@ -127,7 +129,6 @@ class Symbols:
             for key in self.state
             if key not in self.rules
         }
-        self.values: dict[str, Any] = {TIME: 0.0}
         for name in self._in_order(every := self.definitions | self.initial):
             self.values[name] = self.value(every[name])
 
@@ -148,15 +149,13 @@ class Symbols:
         """A number that the file lacks."""
         name = self.taken.fresh(wanted)
         self.definitions[name] = self.expression(text, name)
-        if hasattr(self, "values"):
-            self.values[name] = self.value(self.definitions[name])
+        self.values[name] = self.value(self.definitions[name])
         return name
 
     def varies(self, expression: Expr) -> bool:
         return not self.varying.isdisjoint(names_followed(expression))
 
     def value(self, expression: Expr) -> float:
-        """At the start, with the file's numbers."""
         with np.errstate(all="ignore"):
             return np.float64(evaluate(expression, self.values, np))
 
@@ -173,6 +172,8 @@ class Symbols:
         except ProppaError as error:
             reason = re.sub(r"^.*?: ", "", str(error).partition("\n")[0])
             raise _Explained(f"{where} cannot be read. {reason}") from None
+        if parsed.has(sympy.zoo):  # from 0 ** -x
+            raise _Explained(f"{where} raises 0 to a negative power. Check its numbers.")
         return substituted(parsed, {self._clock: symbol(TIME)})
 
     def text(self, expression: Expr) -> str:
@@ -223,7 +224,7 @@ class Symbols:
         return text
 
     def _nan(self) -> str:
-        """The value of a piecewise function that has no piece for its argument."""
+        """The value of a function outside its domain, such as a piecewise one with no piece that holds."""
         self._undefined = self._undefined or f"sqrt({self.define('_minus_one', '-1')})"
         return self._undefined
 
