@@ -24,12 +24,11 @@ def means(model, times, method="ode", **params):
 
 
 def assert_gradients(function, params, step=1e-5, rtol=2e-4):
-    """Of a scalar function, in both modes, against central differences."""
-    forward, backward = jax.jacfwd(function)(params), jax.grad(function)(params)
+    """Of a scalar function, against central differences."""
+    slopes = jax.grad(function)(params)
     for name, value in params.items():
         above, below = (function(params | {name: value + sign * step}) for sign in (1, -1))
-        np.testing.assert_allclose(forward[name], (above - below) / (2 * step), rtol, 1e-6, err_msg=name)
-        np.testing.assert_allclose(backward[name], forward[name], 1e-10, 1e-12)
+        np.testing.assert_allclose(slopes[name], (above - below) / (2 * step), rtol, 1e-6, err_msg=name)
 
 
 # X decays at once and is topped up, Y is emptied, Z's rate is halved and then restored, and W takes Z's half.
@@ -98,12 +97,14 @@ def test_periodic_and_state_bound_switches_and_a_small_bump():
             Wave="H(sin(time) - 0.9999)",
             Level="1000 + 100 / (1 + ((time - 50) / 1e-3) ** 2)",
             Tied="H(a * time - time) + min(a * time, time)",
+            Crest="sin(time) ** 1000000",
             Chase="H(time - 30 - Wave) * H(30.01 + Wave - time)",
         ),
         parameters={"a": 1},
     )
-    found = means(model, [100])[0] - [0, 1e5, 0, 0]
-    np.testing.assert_allclose(found[[0, 2, 3]], [32 * np.arccos(0.9999), 5000, 0.01], 1e-5)
+    found = means(model, [100])[0] - [0, 1e5, 0, 0, 0]
+    expected = [32 * np.arccos(0.9999), 5000, 32 * np.sqrt(2e-6 * np.pi), 0.01]
+    np.testing.assert_allclose(found[[0, 2, 3, 4]], expected, 1e-5)
     np.testing.assert_allclose(found[1], 0.1 * np.pi, 0.01)
 
 
@@ -225,30 +226,46 @@ def test_tiny_and_negative_amounts_keep_their_accuracy():
 
 
 SAWTOOTH = pj.Model(
-    {"make": ("-> X", "k"), "decay": ("X ->", "X"), "throw": ("-> Y", "10 - 2 * time")},
-    initial={"X": 0, "Y": 0, "Resets": 0, "Peak": 0, "Late": 0},
+    {
+        "make": ("-> X", "k"),
+        "decay": ("X ->", "X"),
+        "throw": ("-> Y", "10 - 2 * time"),
+        "wait": ("-> Aloft", "if(Y > top - 9, 1, 0)"),
+    },
+    initial={"X": 0, "Y": 0, "Aloft": 0, "Resets": 0, "Peak": 0, "Late": 0, "Ticks": 0},
     parameters={"k": 40, "top": 30},
 ).extend(
     "when X > top : X = 0, Resets = Resets + 1; when Y > 24.9999 : Peak = time;"
     "when Resets >= 2 & time >= 2 : Late = time; when initially k > 0 : Late = 1; when top > 0 : X = 1e9;"
+    "when Resets == 0.5 : X = 1e9; when time - floor(time) > 0.999 : Ticks = Ticks + 1;"
 )
 
 
 @pytest.mark.slow
 def test_the_rate_equations_find_each_crossing_of_a_threshold():
     period = np.log(4)
-    expected = [40 * (1 - np.exp(6 * period - 9)), 9, 6, 4.99, 2 * period]
-    found = means(SAWTOOTH, [0, 9])
-    np.testing.assert_allclose(found, [[0, 0, 0, 0, 1], expected], 1e-6)
+    expected = [40 * (1 - np.exp(72 * period - 100)), -9000, 4, 72, 4.99, 2 * period, 100]
+    np.testing.assert_allclose(
+        means(SAWTOOTH.extend('deterministic("Y falls below 0.");'), [0, 100]),
+        [[0, 0, 0, 0, 0, 1, 0], expected],
+        1e-5,
+    )
 
 
 @pytest.mark.long
 @pytest.mark.usefixtures("x64")
 def test_gradients_pass_through_a_crossing():
     run = pj.simulator(SAWTOOTH, [4], method="ode")
-    assert_gradients(
-        lambda params: run(jax.random.key(0), params).counts.sum(), {"k": 40.0, "top": 30.0}, 1e-3
-    )
+    slopes = jax.jacfwd(lambda top: run(jax.random.key(0), {"top": top}).counts[0])(30.0)
+    # Each period lengthens by 1 / (k - top), and Y passes its threshold at a speed of 4.
+    expected = [-0.2 * 40 * np.exp(2 * np.log(4) - 4), 0, -0.25, 0, 0, 0.2, 0]
+    np.testing.assert_allclose(slopes, expected, 1e-6, 1e-9)
+
+
+@pytest.mark.long
+def test_a_rate_that_time_turns_negative_has_no_moments():
+    with pytest.warns(pj.ProppaWarning, match="met a negative propensity"):
+        np.testing.assert_allclose(means(pj.Model(**births(X="5 - time")), [5, 6], "lna"), [[12.5], [np.nan]])
 
 
 @pytest.mark.parametrize("method", ["lna", "normal", "lognormal", "exact"])

@@ -8,7 +8,7 @@ from scipy import stats
 
 import proppa_jax as pj
 from proppa_jax.formats.binding import bind
-from tests.reference import assert_follows_scipy, assert_mean, assert_sd
+from tests.reference import Z, assert_follows_scipy, assert_mean, assert_sd
 from tests.test_events_continuous import assert_gradients
 
 pytestmark = pytest.mark.filterwarnings("error::proppa_jax.ProppaWarning")
@@ -144,7 +144,7 @@ HALVING = {"k": np.full(2000, np.log(2))}
 SEEN = pd.DataFrame({"time": [1], "X": [1500]})
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_forecast_follows_interventions_from_the_last_row():
     model = DEATH.extend(
         "at 0.5 : Y = Y + 5; at 2 : k = 2 * k; when time > 1 & X < 2000 : Y = Y + 100; species Rate = k;"
@@ -170,27 +170,24 @@ def test_a_forecast_resumes_time_and_numbers_set_from_the_state():
 
 
 @pytest.mark.long
-def test_a_fit_finds_an_event_time_and_serves_a_changed_model():
+def test_a_fit_finds_a_dose_and_its_time_and_serves_a_changed_model():
     times, rng = np.arange(1.0, 13), np.random.default_rng(0)
     model = pj.Model(
         {"decay": ("X ->", "0.3 * X")},
         initial={"X": 0},
-        parameters={"start": "Uniform(3, 4)"},
+        parameters={"start": "Uniform(0, 12)", "dose": "Uniform(0, 100)"},
         measures={"y": "Gaussian(X, 1)"},
-    ).extend("at start : X = X + 50;")
-
-    def path(start):
-        return 50 * np.exp(-0.3 * (times - start)) * (times >= start)
-
-    data = pd.DataFrame({"time": times, "y": path(3.4) + rng.normal(size=len(times))})
-    fit = pj.infer(model, data, method="ode", n_samples=600, seed=1, progress=False)
-    grid = np.linspace(3.001, 3.999, 999)
-    weights = np.exp(stats.norm.logpdf(data["y"].values, path(grid[:, None])).sum(axis=1))
-    mean = np.average(grid, weights=weights)
-    sd = np.sqrt(np.average((grid - mean) ** 2, weights=weights))
-    assert abs(fit.posterior["start"].mean() - mean) < 4 * sd / np.sqrt(100)
-    later = pj.forecast(model.extend("at 13 : X = 0;"), fit, [12, 14], n_paths=4, seed=1)["counts"]
-    assert (later[:, 0] > 3).all()
-    assert (later[:, 1] == 0).all()
-    with pytest.warns(pj.ProppaWarning, match="made without 'at 6 : X = 0'"):
-        pj.forecast(model.extend("at 6 : X = 0;"), fit, [14], n_paths=4, seed=1)
+    ).extend("at start : X = X + dose;")
+    y = 50 * np.exp(-0.3 * (times - 3.4)) * (times >= 3.4) + rng.normal(size=len(times))
+    data = pd.DataFrame({"time": times, "y": y})
+    fit = pj.infer(model, data, method="ode", n_samples=800, seed=1, progress=False)
+    # The data fix dose * exp(0.3 * start), and that the event falls between the rows at 3 and 4.
+    law, start = stats.truncexpon(0.3, 3, 1 / 0.3), fit.posterior["start"].values
+    assert abs(start.mean() - law.mean()) < Z * law.std() / np.sqrt(pj.summary(fit)["ess"]["start"])
+    assert start.min() < 3.05 < 3.95 < start.max()
+    with pytest.warns(pj.ProppaWarning, match="made without 'at 6 : X = 2 . X'"):
+        later = pj.forecast(
+            model.extend("at 13 : X = 0; at 6 : X = 2 * X;"), fit, [12, 14], n_paths=4, seed=1
+        )
+    assert (later["counts"][:, 0] > 6).all()
+    assert (later["counts"][:, 1] == 0).all()

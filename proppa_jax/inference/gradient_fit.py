@@ -14,6 +14,7 @@ from proppa_jax.inference.modes import Mode, descend, distinct_modes, find_modes
 from proppa_jax.inference.posterior import per_draw, summarise
 from proppa_jax.inference.progress import Bar
 from proppa_jax.inference.space import ParameterSpace
+from proppa_jax.inference.walls import confined
 from proppa_jax.likelihood.joint import JointLikelihood
 from proppa_jax.network.network import Network
 from proppa_jax.simulation.failures import failure_text
@@ -61,6 +62,9 @@ def sample(
     """If `adaptive`, a run that diverges or does not mix is repeated once, with more care."""
     rng = np.random.default_rng(seed)
     density, modes = located(network, likelihood, rng, bar)
+    if (narrowed := confined(network, density, modes)) is not network:
+        network = narrowed
+        density, modes = located(network, density.likelihood, rng, bar)
     careful = replace(tuning, n_warmup=2 * tuning.n_warmup, target_accept=0.97, thinning=3)
     if adaptive and len(modes) == 1 and _is_nearly_gaussian(density, modes[0], rng):
         tuning = replace(tuning, n_warmup=_SHORT_WARMUP, adapts_metric=False)
