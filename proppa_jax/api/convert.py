@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from collections.abc import Iterable
 from pathlib import Path
 
 from proppa_jax.api.model import Model, load, model_file
@@ -33,21 +32,16 @@ def convert(
             raise ProppaError("molecules_per_unit applies to an SBML file. Give it to load instead.")
     else:
         source = model_file(source, "convert")
-        _check_not_input(out, [source])
+        results.check_not_input(out, [source])
     if out.suffix.lower() == _TEXT:
         text, notices = _as_text(source, molecules_per_unit, out), list[str]()
     else:
         model = source if isinstance(source, Model) else load(source, molecules_per_unit=molecules_per_unit)
-        _check_not_input(out, _sbml_files(model))
+        results.check_not_input(out, _sbml_files(model))
         text, notices = _as_sbml(model, out)
-    results._atomically(out, lambda temporary: temporary.write_text(text, encoding="utf-8"))
+    results.atomically(out, lambda temporary: temporary.write_text(text, encoding="utf-8"))
     for notice in notices:
         notify(notice)
-
-
-def _check_not_input(out: Path, inputs: Iterable[Path]) -> None:
-    if out.exists() and any(os.path.exists(file) and out.samefile(file) for file in inputs):
-        raise ProppaError(f"The output would overwrite the input {out}. Choose another name.")
 
 
 def _sbml_files(model: Model) -> list[Path]:

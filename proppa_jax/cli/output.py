@@ -8,7 +8,6 @@ import xarray as xr
 
 from proppa_jax.api.summary import summary
 from proppa_jax.cli.console import FAILED, say
-from proppa_jax.errors import ProppaError
 from proppa_jax.formats import results
 
 
@@ -16,8 +15,7 @@ def prepare(out: Path | None, inputs: Iterable[Path], any_extension: bool = Fals
     if out is None:
         return
     results.check_destination(out, None if any_extension else results.EXTENSIONS)
-    if out.exists() and any(source.exists() and out.samefile(source) for source in inputs):
-        raise ProppaError(f"The output would overwrite the input {out}. Choose another name.")
+    results.check_not_input(out, inputs)
 
 
 def paths(simulated: xr.Dataset, out: Path | None) -> None:

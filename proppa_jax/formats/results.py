@@ -1,8 +1,11 @@
 """Fits in memory and on disk. This module alone knows how ArviZ's versions differ."""
 
 import os
+import secrets
+import shutil
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -67,6 +70,11 @@ def check_destination(path: Path, extensions: tuple[str, ...] | None = EXTENSION
         raise ProppaError(f"Cannot write {path}: its folder is missing or read-only.")
 
 
+def check_not_input(path: Path, inputs: Iterable[Path]) -> None:
+    if path.exists() and any(os.path.exists(file) and path.samefile(file) for file in inputs):
+        raise ProppaError(f"The output would overwrite the input {path}. Choose another name.")
+
+
 def write_fit(tree: xr.DataTree, path: Path) -> None:
     _write(tree, path, lambda: tree["posterior"].to_dataset().to_dataframe())
 
@@ -78,7 +86,7 @@ def write_dataset(result: xr.Dataset, path: Path, as_table: Callable[[xr.Dataset
 def write_original(tree: xr.DataTree, names: list[str], path: Path) -> None:
     """The original tool's output: a row for each draw, a column for each parameter, and no header."""
     draws = np.stack([np.ravel(tree["posterior"][name]) for name in names], axis=1)
-    _atomically(path, lambda temporary: np.savetxt(temporary, draws))
+    atomically(path, lambda temporary: np.savetxt(temporary, draws))
 
 
 def paths_table(paths: xr.Dataset) -> pd.DataFrame:
@@ -134,16 +142,33 @@ def _whole_if_possible(values: np.ndarray) -> Any:
 
 def _write(result: xr.Dataset | xr.DataTree, path: Path, table: Callable[[], pd.DataFrame]) -> None:
     if path.suffix.lower() == ".csv":
-        _atomically(path, lambda temporary: table().to_csv(temporary))
+        atomically(path, lambda temporary: table().to_csv(temporary))
     else:
-        _atomically(path, lambda temporary: result.to_netcdf(temporary, engine="h5netcdf"))
+        atomically(path, lambda temporary: result.to_netcdf(temporary, engine="h5netcdf"))
 
 
-def _atomically(path: Path, write: Callable[[Path], Any]) -> None:
-    """A reader sees the old file or the new one, never half of it."""
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.part")
+def atomically(path: Path, write: Callable[[Path], Any]) -> None:
+    """A reader sees the old file or the new one, never half of it, even after a power cut."""
+    if path.exists() and not path.is_file():
+        write(path)  # a device or a pipe, which a rename would destroy
+        return
+    path = path.resolve()  # a link stays a link
+    temporary = path.with_name(f".{path.name[:48]}.{secrets.token_hex(4)}.part")
     try:
         write(temporary)
+        _sync(temporary, os.O_RDWR)
+        with suppress(OSError):
+            shutil.copymode(path, temporary)
         temporary.replace(path)
+        with suppress(OSError):  # not every system can sync a folder
+            _sync(path.parent, os.O_RDONLY)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _sync(path: Path, mode: int) -> None:
+    descriptor = os.open(path, mode)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
