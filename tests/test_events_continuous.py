@@ -9,6 +9,8 @@ import sympy
 
 import proppa_jax as pj
 from proppa_jax.network import timeline
+from proppa_jax.network.expressions import TIME, symbol
+from proppa_jax.network.switches import Switches
 
 pytestmark = pytest.mark.filterwarnings("error::proppa_jax.ProppaWarning")
 
@@ -148,10 +150,10 @@ def test_gradients_by_doses_and_by_the_times_of_events_and_switches():
 
 @pytest.mark.usefixtures("x64")
 def test_a_break_carries_its_derivative_and_variables_follow_their_events():
-    network = pj.Model(**births(X="H(sin(a * time))"), parameters={"a": 2}).network
-    instant, slope = jax.jit(
-        lambda a: jax.jvp(lambda a: timeline.next_break(network, {"a": a}, 1, 9), (a,), (1.0,))
-    )(2.0)
+    switches = Switches([sympy.Heaviside(sympy.sin(symbol("a") * symbol(TIME)))], ())
+    instant, slope = jax.jit(lambda a: jax.jvp(lambda a: switches.next_break({"a": a}, 1, 9), (a,), (1.0,)))(
+        2.0
+    )
     np.testing.assert_allclose([instant, slope], [np.pi / 2, -np.pi / 4], 1e-12)
     numbers = DOSED.network.resolve({"never": -1})
     found = jax.vmap(lambda time: timeline.variables_at(DOSED.network, numbers, time))(np.array([4.9, 5, 20]))

@@ -185,9 +185,11 @@ def test_a_fit_finds_a_dose_and_its_time_and_serves_a_changed_model():
     law, start = stats.truncexpon(0.3, 3, 1 / 0.3), fit.posterior["start"].values
     assert abs(start.mean() - law.mean()) < Z * law.std() / np.sqrt(pj.summary(fit)["ess"]["start"])
     assert start.min() < 3.05 < 3.95 < start.max()
-    with pytest.warns(pj.ProppaWarning, match="made without 'at 6 : X = 2 . X'"):
-        later = pj.forecast(
-            model.extend("at 13 : X = 0; at 6 : X = 2 * X;"), fit, [12, 14], n_paths=4, seed=1
-        )
+    changed = model.extend("left = Uniform(1, 2); at 14 : X = left; at 6 : X = 2 * X;")
+    with pytest.warns(pj.ProppaWarning, match="made without 'at 6 : X = 2 . X'|no draws of left") as notices:
+        later = pj.forecast(changed, fit, [12, 14], n_paths=4, seed=1)
     assert (later["counts"][:, 0] > 6).all()
-    assert (later["counts"][:, 1] == 0).all()
+    np.testing.assert_allclose(later["counts"][:, 1, 0], later["params"].sel(parameter="left"))
+    assert len(notices) == 2
+    with pytest.raises(pj.ProppaError, match="lacks left"):
+        pj.forecast(changed.extend("at 2 : X = left;"), fit, [14])

@@ -20,7 +20,7 @@ from proppa_jax.errors import ProppaError, notify
 from proppa_jax.executors.host import Compiled
 from proppa_jax.formats.results import group_of
 from proppa_jax.inference.forecasting import Forecaster
-from proppa_jax.inference.history import history_of
+from proppa_jax.inference.history import history_of, sources_of
 from proppa_jax.inference.posterior import observations_in
 from proppa_jax.likelihood.joint import LIKELIHOODS, JointLikelihood
 from proppa_jax.master_equation.states import SpaceTooLarge
@@ -28,6 +28,7 @@ from proppa_jax.network.network import Network
 from proppa_jax.network.observations import Observations
 from proppa_jax.network.printing import event_text, number_text
 from proppa_jax.simulation.generator import path_seeds
+from proppa_jax.simulation.uncertainty import complete
 
 _BATCH = 32
 # With a fit that has no likelihood of its own, the exact filter serves spaces up to this size.
@@ -67,8 +68,13 @@ def forecast(
     if not method:
         method = fitted["method"] if fitted.get("method") in LIKELIHOODS else network.deterministic and "ode"
     with jax.enable_x64():
-        arguments.complete_params(network, draws)
+        missing, given = [name for name in network.priors if name not in draws], draws
+        draws = _with_prior_draws(network, given, missing, n_paths, seed)
         history = history_of(network, series, draws)
+        if set(missing) & sources_of(history):
+            arguments.complete_params(network, given)
+        if missing:
+            notify(f"The fit has no draws of {', '.join(missing)}, so each path draws from the prior.")
         _report_new_events(history, fitted)
         if ALIASES.get(str(method).casefold(), str(method).casefold()) == "ode":
             history = network  # one path serves before and after the last row
@@ -101,6 +107,17 @@ def _time_series(model: Model, fit: Any, data: Any) -> Observations:
     if series.snapshots:
         raise ProppaError("Snapshots are separate cells, with no path to continue. Use pj.predict.")
     return series
+
+
+def _with_prior_draws(
+    network: Network, draws: Mapping[str, np.ndarray], missing: list[str], n_paths: int, seed: int
+) -> Mapping[str, np.ndarray]:
+    """An intervention may have uncertain parameters of its own, on which the data are silent."""
+    if not missing:
+        return draws
+    seeds = path_seeds(jnp.uint64(seed), jnp.arange(n_paths))
+    drawn = jax.vmap(lambda seed, given: complete(network, given, seed))(seeds, draws)
+    return {**draws, **{name: np.asarray(drawn[name]) for name in missing}}
 
 
 def _report_new_events(history: Network, fitted: Mapping[str, Any]) -> None:

@@ -90,17 +90,14 @@ class MomentSystem:
     @cached_property
     def signed_laws(self) -> list[Expr]:
         """The laws whose sign the time or a scheduled variable decides, whatever the counts."""
-        laws = [self.switches.holding(law) for law in self._laws]
-        return [
-            law
-            for law in laws
-            if names_in(law) & {TIME, *self.scheduled, *self.switches.names}
-            and all(
-                x.as_base_exp()[0].is_Symbol
-                for x in sympy.Mul.make_args(law)
-                if names_in(x) & set(self.names)
-            )
-        ]
+
+        def keeps_sign(factor: Expr) -> bool:
+            positive = {name: sympy.Dummy(positive=True) for name in names_in(factor)}
+            return not positive.keys() & set(self.names) or bool(substituted(factor, positive).is_nonnegative)
+
+        timed = {TIME, *self.scheduled, *self.switches.names}
+        laws = (law for law in map(self.switches.holding, self._laws) if names_in(law) & timed)
+        return [law for law in laws if all(map(keeps_sign, sympy.Mul.make_args(law)))]
 
     @property
     def has_stops(self) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from proppa_jax.network.expressions import TIME, Expr, evaluate, names_in
 from proppa_jax.network.functions import Both, Either
 from proppa_jax.network.intervals import enclose
-from proppa_jax.network.network import Event, Network
+from proppa_jax.network.network import Event, Network, Random
 from proppa_jax.network.observations import Observations
 
 
@@ -27,6 +27,20 @@ def history_of(network: Network, data: Observations, draws: Mapping[str, np.ndar
             return not np.all(evaluate(event.time, numbers, np) > last)
 
         return _with_events(network, tuple(map(may_fire, network.events)))
+
+
+def sources_of(network: Network) -> set[str]:
+    """Every name on which a path or its columns depend."""
+    starts = network.initial.values()
+    randoms = [*(x.noise for x in network.measures), *(x for x in starts if isinstance(x, Random))]
+    read = names_in(
+        *(reaction.law for reaction in network.reactions),
+        *(start for start in starts if isinstance(start, Expr)),
+        *(argument for random in randoms for argument in random.arguments),
+        *(event.condition if event.time is None else event.time for event in network.events),
+        *(value for event in network.events for value in event.assignments.values()),
+    )
+    return network.sources(*read, *network.columns)
 
 
 @lru_cache(maxsize=16)

@@ -113,7 +113,10 @@ class Switches:
         return jnp.array(shifts, float)
 
     def next_break(self, values: Mapping[str, Any], time: Any, end: Any) -> jax.Array:
-        """As `next_instant`, with a derivative. Of jumps that coincide, one that reads a number gives it."""
+        """As `next_instant`, with its derivative by `values`.
+
+        Of jumps that coincide, one that reads a number gives the derivative.
+        """
         instant = self.next_instant(values, time, end)
         movable = np.array([names_in(jump) != {TIME} for jump in self.jumps], bool)
         if not movable.any():
@@ -126,7 +129,7 @@ class Switches:
         return instant + self.shifts(values, at, changed)[jnp.argmax(changed & movable)]
 
     def next_instant(self, values: Mapping[str, Any], time: Any, end: Any) -> jax.Array:
-        """The first break after `time` and by `end`, or infinity."""
+        """The first break after `time` and by `end`, or infinity. It is just on the switch's far side."""
         values, time, end = stop_gradient((dict(values), jnp.asarray(time, float), jnp.asarray(end, float)))
         instant = jnp.full((), jnp.inf)
         for table in self.tables:

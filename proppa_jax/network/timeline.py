@@ -1,4 +1,4 @@
-"""What happens at times known in advance: timed events, and the jumps and kinks of laws.
+"""Timed events in their order, and the numbers that they change. `switches.py` has the breaks in laws.
 
 The functions of numbers are pure, and work under `jit`, `vmap` and `jvp`. `values` holds the numbers, and
 each variable's present value under its `variable_name`.
@@ -15,7 +15,6 @@ import sympy
 
 from proppa_jax.network.expressions import TIME, Expr, evaluate, names_in, symbol, variable_name
 from proppa_jax.network.network import Event, Network
-from proppa_jax.network.switches import Switches
 
 
 def event_times(network: Network, numbers: Mapping[str, Any]) -> jax.Array:
@@ -118,23 +117,3 @@ def variables_at(
         return {}
     starts, carried = starting_variables(network, numbers), carried_variables(network)
     return through_events(network, numbers, {k: v for k, v in starts.items() if k not in carried}, time)
-
-
-def next_break(network: Network, values: Mapping[str, Any], time: Any, end: Any) -> jax.Array:
-    """The first instant after `time`, and by `end`, at which a law jumps or kinks. With none it is infinite.
-
-    It lies within rounding of the switch, on its far side, and carries the switch's derivative by `values`.
-    Read laws strictly between two breaks. Switches that read a species are left out.
-    """
-    return law_switches(network).next_break(values, time, end)
-
-
-def longest_step(network: Network, values: Mapping[str, Any], time: Any, step: Any) -> jax.Array:
-    """`step`, or as much of it as cannot hide a smooth pulse. It must not reach past a break."""
-    switches = law_switches(network)
-    return switches.longest_step({**values, **switches.held_over(values, time, time + step)}, time, step)
-
-
-@lru_cache(maxsize=64)
-def law_switches(network: Network) -> Switches:
-    return Switches([network.expanded(reaction.law) for reaction in network.reactions], network.species)
