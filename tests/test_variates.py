@@ -86,3 +86,23 @@ def test_lattice_offsets_have_the_stated_weights():
     weights = {z: 1 / (2 ** np.hypot(*z) + 1e-6) for z in itertools.product(range(-40, 41), repeat=2)}
     total = sum(weights.values())
     assert_follows(draws(variates.lattice_offsets, 2.0, 2).T, {z: w / total for z, w in weights.items()})
+
+
+def test_quick_normals_are_normal():
+    assert stats.kstest(draws(variates.quick_normal), stats.norm.cdf).pvalue > ALPHA
+
+
+def test_a_queue_of_quick_poisson_draws_gives_each_its_own_mean():
+    means = [0.01, 3, 9.9, 10, 37.5, 1e4, 0, 1e12, np.inf, np.nan, -1]
+
+    def queued(generator):
+        values, generator = variates.each(variates.quick_poisson, generator, means)
+        return jnp.stack(values), generator
+
+    found = draws(queued).T
+    for samples, mean in zip(found[:6], means, strict=False):
+        assert_follows_scipy(samples, stats.poisson(mean))
+    assert (found[6] == 0).all()
+    assert_sd(found[7], 1e6)
+    assert np.isnan(found[8:]).all()
+    assert np.abs(np.corrcoef(found[:6]) - np.eye(6)).max() < Z / np.sqrt(N)

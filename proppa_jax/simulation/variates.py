@@ -132,7 +132,7 @@ def poisson(generator: Generator, mean: Number) -> Draw:
 
 @jax.jit
 def quick_poisson(generator: Generator, mean: jax.Array) -> Draw:
-    """Exact below a mean of 10. From there on a Cornish-Fisher quantile, right to 2e-4 in probability."""
+    """Exact below a mean of 10. From there on a Cornish-Fisher quantile, right to 3e-4 in probability."""
 
     def by_expansion() -> jax.Array:
         z, sd = quick_normal(generator)[0], jnp.sqrt(mean)

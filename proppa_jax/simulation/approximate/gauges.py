@@ -25,7 +25,7 @@ class Gauge(NamedTuple):
     room: jax.Array  # how far it is from zero
     slopes: Sparse  # by species
     changes: Sparse  # by reaction
-    species: int | None = None  # if it is the amount of one
+    species: int = -1  # if it is the amount of one
 
 
 class Gauges:
@@ -46,7 +46,8 @@ class Gauges:
             gaps = (gap for factor in self._factors for gap in _gaps(factor))
             self._gaps = list(dict.fromkeys(filter(self.species_in, gaps)))
         gated = {self._places[name] for law in laws for name in law.gates if name in self._places}
-        self.read = self.species_in(*(law.shape for law in laws))
+        self.reads = [self.species_in(law.shape) for law in laws]
+        self.read = sorted(set().union(*self.reads))
         self.watched = sorted({*self.read, *gated})
         # The species that only laws of mass action read.
         self.simple = set(self.read) - gated - set(self.species_in(*self._factors))

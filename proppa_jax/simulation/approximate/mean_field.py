@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import sympy
 
 from proppa_jax.network.expressions import as_written, symbol
@@ -14,11 +13,12 @@ from proppa_jax.simulation.approximate.gauges import Gauges
 from proppa_jax.simulation.approximate.scalars import Sparse
 from proppa_jax.simulation.kinetics import JumpLaw
 
-Flags = Mapping[int, jax.Array]  # by species
-
 
 class MeanField:
-    """Under a Poisson law the mean of X (X - 1) is the square of X's. So for a `fractional` X, the 1 goes."""
+    """Under a Poisson law the mean of X (X - 1) is the square of X's.
+
+    So where a step has `kept` only a share of the variance of X, that share stands in the place of the 1.
+    """
 
     def __init__(
         self, species: Sequence[str], laws: Sequence[JumpLaw], gauges: Gauges, candidates: Collection[int]
@@ -35,7 +35,7 @@ class MeanField:
             self._laws = [
                 replace(law, shape=sympy.Mul(*each)) for law, each in zip(laws, factors, strict=True)
             ]
-        self._reads = [gauges.species_in(law.shape) for law in laws]
+        self._reads = gauges.reads
         # A step calls these several times, and they are traced once.
         self.rates, self.linearised = jax.jit(self._rates), jax.jit(self._linearised)
 
@@ -44,15 +44,13 @@ class MeanField:
         ones = {self._species[i]: 1.0 for i in self._reads[reaction]}
         return self._rate(reaction, {**values, **ones, **dict.fromkeys(self._shifts.values(), 0.0)})
 
-    def _rates(self, values: Mapping[str, Any], fractional: Flags) -> list[jax.Array]:
-        values = self._shifted(values, fractional)
+    def _rates(self, values: Mapping[str, Any], kept: Sparse) -> list[jax.Array]:
+        values = self._shifted(values, kept)
         return [self._rate(j, values) for j in range(len(self._laws))]
 
-    def _linearised(
-        self, values: Mapping[str, Any], fractional: Flags
-    ) -> tuple[list[jax.Array], list[Sparse]]:
+    def _linearised(self, values: Mapping[str, Any], kept: Sparse) -> tuple[list[jax.Array], list[Sparse]]:
         """The rates, and their slopes by differences, which are finite even for a root at zero."""
-        rates, values = self.rates(values, fractional), self._shifted(values, fractional)
+        rates, values = self.rates(values, kept), self._shifted(values, kept)
         nudges = {i: 1e-6 * (1 + values[self._species[i]]) for i in sorted(set().union(*self._reads))}
         nudged = {i: {**values, self._species[i]: values[self._species[i]] + by} for i, by in nudges.items()}
         inverses = {i: 1 / by for i, by in nudges.items()}
@@ -64,5 +62,5 @@ class MeanField:
     def _rate(self, reaction: int, values: Mapping[str, Any]) -> jax.Array:
         return self._laws[reaction].propensity(values, DOUBLE)[0]
 
-    def _shifted(self, values: Mapping[str, Any], fractional: Flags) -> dict[str, Any]:
-        return {**values, **{self._shifts[i]: jnp.where(flag, 0.0, -1.0) for i, flag in fractional.items()}}
+    def _shifted(self, values: Mapping[str, Any], kept: Sparse) -> dict[str, Any]:
+        return {**values, **{self._shifts[i]: -share for i, share in kept.items()}}

@@ -33,7 +33,9 @@ def dot(weights: Sparse, values: Sequence[Any] | Sparse) -> jax.Array:
     return total(scaled(weight, values[place]) for place, weight in weights.items())
 
 
-def moved(amounts: Sequence[Any], changes: Sequence[Sparse], extents: Sequence[Any]) -> tuple[Any, ...]:
+def moved(
+    amounts: Sequence[Any], changes: Sequence[Sparse], extents: Sequence[Any] | Sparse
+) -> tuple[Any, ...]:
     """The amounts once each reaction has fired its extent. `changes` has a row for each amount."""
     return tuple(x + dot(row, extents) if row else x for x, row in zip(amounts, changes, strict=False))
 
