@@ -12,6 +12,7 @@ import numpy as np
 from proppa_jax.api import arguments
 from proppa_jax.api.data import observations_of
 from proppa_jax.api.model import Model
+from proppa_jax.api.moments import require_method
 from proppa_jax.errors import notify
 from proppa_jax.likelihood.base import in_both_modes
 from proppa_jax.likelihood.exact_filter import Failure
@@ -95,14 +96,6 @@ def likelihood_for(
     arguments.known_options(method, options, [name for name in OPTIONS if name in accepted])
     checked = {name: _checked_option(network, name, value) for name, value in options.items()}
     return _built(network, data, method, tuple(sorted({**checked, **own}.items())))
-
-
-def require_method(network: Network, method: str, end: float) -> None:
-    """Refuse a model that a likelihood or moment method cannot follow until `end`."""
-    if method != "ode":
-        network.require_counts(method)
-        network.require_timed_events(method)
-    network.require_inputs_until(end)
 
 
 def is_concrete(tree: Any) -> bool:

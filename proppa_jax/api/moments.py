@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from proppa_jax.api import arguments
-from proppa_jax.api.likelihood import require_method
 from proppa_jax.api.model import Model
 from proppa_jax.approximation import steady
 from proppa_jax.approximation.closures import CLOSURES
@@ -115,6 +114,14 @@ def steady_state(model: Model, *, params: Mapping[str, Any] | None = None, **opt
         coords=_species_labels(network),
         attrs={"outcome": found.outcome},
     )
+
+
+def require_method(network: Network, method: str, end: float) -> None:
+    """Refuse a model that a likelihood or moment method cannot follow until `end`."""
+    if method != "ode":
+        network.require_counts(method)
+        network.require_timed_events(method)
+    network.require_inputs_until(end)
 
 
 def _require_constant(network: Network) -> None:

@@ -16,10 +16,10 @@ from proppa_jax.api.likelihood import (
     around_text,
     is_concrete,
     likelihood_for,
-    require_method,
     warn_if_unserved,
 )
 from proppa_jax.api.model import Model
+from proppa_jax.api.moments import require_method
 from proppa_jax.api.simulate import MAX_EVENTS, PLANNED_METHODS, ensemble_of, simulation_options
 from proppa_jax.errors import ProppaError, suggestion
 from proppa_jax.likelihood.base import in_both_modes
