@@ -8,6 +8,7 @@ degrees, down to exact steps if need be, which brings the fluctuations back (Rat
 The counts hold the whole part of each extent, and so keep conservation laws exactly. The rest is remembered.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -198,28 +199,27 @@ class Hybrid(PlanningRule):
 
     def _made_whole(self, state: Stepping, local: Local) -> Stepping:
         """Drop the remainders. If a short-lived species is then below zero, undo its quickest drain."""
+        candidates, remainders = self._averaging.candidates, state.memory.remainders
 
-        def repaired(counts: Amounts) -> Amounts:
-            for i in self._averaging.candidates:
-                pulls = {
-                    j: local.slopes[j][i]
-                    for j, step in self._changes[i].items()
-                    if step < 0 and i in local.slopes[j]
-                }
-                most, shortage, undone = largest(pulls.values()), -counts[i], {}
-                for j, pull in pulls.items():
-                    undone[j] = jnp.where(
-                        (shortage > 0) & (pull >= most), -jnp.ceil(shortage / -self._changes[i][j]), 0.0
-                    )
-                    shortage = shortage - self._changes[i][j] * undone[j]
-                rows = [{j: step for j, step in row.items() if j in undone} for row in self._changes]
-                counts = moved(counts, rows, undone)
-            return counts
+        def is_short(counts: Amounts) -> jax.Array:
+            return any_of(counts[i] < 0 for i in candidates)
 
-        is_short = any_of(state.counts[i] < 0 for i in self._averaging.candidates)
-        return _forgetting(
-            state._replace(counts=lax.cond(is_short, repaired, lambda counts: counts, state.counts))
+        def repaired(counts: Amounts, i: int) -> Amounts:
+            drains = {j: -step for j, step in self._changes[i].items() if step < 0}
+            pulls = {j: jnp.where(remainders[j] != 0, local.slopes[j][i], -1.0) for j in drains}
+            most, shortage, undone = largest(pulls.values()), -counts[i], {}
+            for j, step in drains.items():
+                undone[j] = jnp.where((shortage > 0) & (pulls[j] >= most), -jnp.ceil(shortage / step), 0.0)
+                shortage = shortage + step * undone[j]
+            return moved(counts, [{j: row[j] for j in drains if j in row} for row in self._changes], undone)
+
+        # Undoing a reaction can leave its product short in turn.
+        _, counts = lax.while_loop(
+            lambda c: is_short(c[1]) & (c[0] < len(candidates)),
+            lambda c: (c[0] + 1, functools.reduce(repaired, candidates, c[1])),
+            (0, state.counts),
         )
+        return self._checked(_forgetting(state._replace(counts=counts)), ~is_short(counts))
 
     def _implicit_rates(
         self,

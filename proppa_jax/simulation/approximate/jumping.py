@@ -22,8 +22,8 @@ from proppa_jax.simulation.approximate.scalars import any_of, dot, largest, move
 from proppa_jax.simulation.generator import Generator, rotate, unit_interval
 from proppa_jax.simulation.rule import all_of
 
-# How far a leap can raise a propensity, with room to spare.
-_HEADROOM = 1.5
+# How far a leap can raise each factor of a law, with room to spare.
+_HEADROOM = 1.25
 _EXACT_STEPS = 32
 
 
@@ -55,8 +55,11 @@ class JumpingRule(ApproximateRule):
 
     def _ceiling(self, discrete: Sequence[jax.Array], *estimates: Mapping[int, jax.Array]) -> jax.Array:
         """A rate of candidates for a leap, from estimates of the highest propensities."""
-        highest = (largest(each[j] for each in estimates if j in each) for j in range(len(discrete)))
-        return _HEADROOM * total(only(discrete, list(highest)))
+        highest = [
+            _HEADROOM ** max(len(plain), 2) * largest(each[j] for each in estimates if j in each)
+            for j, plain in enumerate(self._gauges.plain)
+        ]
+        return total(only(discrete, highest))
 
     def _exact_steps(self, state: Stepping, end: jax.Array) -> Stepping:
         """A run of steps of the exact process, which spreads the cost of choosing it."""
