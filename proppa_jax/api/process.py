@@ -20,7 +20,7 @@ from proppa_jax.api.likelihood import (
 )
 from proppa_jax.api.model import Model
 from proppa_jax.api.moments import require_method
-from proppa_jax.api.simulate import MAX_EVENTS, PLANNED_METHODS, ensemble_of, simulation_options
+from proppa_jax.api.simulate import MAX_EVENTS, ensemble_of, simulation_options
 from proppa_jax.errors import ProppaError, suggestion
 from proppa_jax.likelihood.base import in_both_modes
 from proppa_jax.likelihood.joint import LIKELIHOODS, JointLikelihood
@@ -100,7 +100,7 @@ class Process(Distribution):
         arguments.require_x64()
         network, grid = arguments.network_of(model), arguments.output_times(times)
         method = ALIASES.get(str(method).casefold(), method)
-        method = arguments.choice("method", method, [*LIKELIHOODS, *STEP_RULES], PLANNED_METHODS)
+        method = arguments.choice("method", method, [*LIKELIHOODS, *STEP_RULES])
         if method in STEP_RULES:
             arguments.known_options(method, options, () if method == "ssa" else ("tolerance",))
             network.require_inputs_until(grid[-1])

@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     import xarray as xr
 
 MAX_EVENTS = 10**8
-PLANNED_METHODS = ("tau-leap", "cle", "hybrid")
 _CONTINUOUS = ("ode", "cle")  # these take fractional amounts, and have gradients
 
 

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import sympy
 
-from proppa_jax.network.expressions import Expr, as_written, evaluate, names_in, symbol
+from proppa_jax.network.expressions import Expr, as_written, evaluate, names_in, rebuilt, symbol
+from proppa_jax.network.forms import form_of, slot_name
 from proppa_jax.network.functions import If
 
 # Power(x, n, k) is the k-th derivative of x ** n, and Reciprocal(x) is 1 / x, or 0 at 0.
@@ -35,7 +36,7 @@ def guarded(expression: Expr, moving: frozenset[str]) -> Expr:
     parts = [guarded(part, moving) for part in expression.args]
     with as_written():
         if not expression.is_Pow:
-            return _rebuilt(expression, parts)
+            return rebuilt(expression, parts)
         base, exponent = parts
         if exponent.is_Number and float(exponent).is_integer():
             return base ** int(exponent)
@@ -97,7 +98,7 @@ def value_of(expression: Expr, values: Mapping[str, Any]) -> Any:
     def replaced(node: Expr) -> Expr:
         if node in stand_ins or node.is_Atom:
             return stand_ins.get(node, node)
-        return _rebuilt(node, list(map(replaced, node.args)))
+        return rebuilt(node, list(map(replaced, node.args)))
 
     with as_written():
         return evaluate(replaced(expression), known)
@@ -112,21 +113,13 @@ def vectorised(expressions: Sequence[Expr], names: Sequence[str]) -> Callable[[j
     places: dict[Any, int] = {name: place for place, name in enumerate(names)}
     groups: dict[Expr, dict[int, list[int]]] = {}
 
-    def form(node: Expr, slots: list[int]) -> Expr:
-        if node.is_Symbol or node.is_Float or node.is_Integer:
-            slots.append(places[node.name] if node.is_Symbol else places.setdefault(float(node), len(places)))
-            return symbol(f"slot{len(slots) - 1}")
-        if node.is_Atom:
-            return node
-        # An exponent, the order of a derivative and the value of a step at 0 are part of the form.
-        fixed = (node.is_Pow and node.exp.is_Number) or node.func in (Power, sympy.Heaviside)
-        free = node.args[:-1] if fixed else node.args
-        return _rebuilt(node, [*(form(part, slots) for part in free), *node.args[len(free) :]])
-
     with as_written():
         for place, expression in enumerate(expressions):
-            slots: list[int] = []
-            groups.setdefault(form(sympy.S(expression), slots), {})[place] = slots
+            slots: list[Any] = []
+            members = groups.setdefault(form_of(expression, slots), {})
+            members[place] = [
+                places[key] if isinstance(key, str) else places.setdefault(key, len(places)) for key in slots
+            ]
     literals = np.array(list(places)[len(names) :], float)
     order = np.argsort([place for members in groups.values() for place in members])
 
@@ -134,15 +127,11 @@ def vectorised(expressions: Sequence[Expr], names: Sequence[str]) -> Callable[[j
         table, results = jnp.concatenate([values, literals]), []
         for shape, members in groups.items():
             columns = np.array(list(members.values()), int).T
-            result = value_of(shape, {f"slot{i}": table[column] for i, column in enumerate(columns)})
+            result = value_of(shape, {slot_name(i): table[column] for i, column in enumerate(columns)})
             results.append(jnp.broadcast_to(result, len(members)))
         return jnp.concatenate(results)[order] if results else jnp.zeros(0)
 
     return function
-
-
-def _rebuilt(node: Expr, parts: Sequence[Expr]) -> Expr:
-    return node.func(*parts, evaluate=node.is_Add or node.is_Mul or node.is_Pow)
 
 
 def _step(x: Expr) -> Expr:

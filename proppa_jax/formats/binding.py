@@ -201,11 +201,8 @@ def _settings(network: Network, table: Table, name: str, column: int) -> np.ndar
             f"{where} would set '{name}', which is uncertain. Remove or rename the column, "
             f"or make '{name}' a constant in the model."
         )
-    for folded, fixes in network.structural.items():
-        if name in network.sources(folded):
-            raise ProppaError(
-                f"{where} would set '{name}', which fixes {fixes}. Remove or rename the column."
-            )
+    if fixes := network.structural.get(name):
+        raise ProppaError(f"{where} would set '{name}', which fixes {fixes}. Remove or rename the column.")
     return table.cells.numbers(column)
 
 

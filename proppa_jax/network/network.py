@@ -236,7 +236,7 @@ class Network:
             if event.time is None:
                 raise ProppaError(
                     f"The method '{method}' cannot honour '{event.label}', which depends on the exact path. "
-                    "Use 'ssa' to simulate, and 'abc' to fit."
+                    "Use 'ssa' to simulate and 'abc' to fit, or 'ode' for either."
                 )
 
     def require_inputs_until(self, end: float) -> None:
