@@ -20,6 +20,7 @@ from proppa_jax.likelihood.exact_plan import NO_ROW
 from proppa_jax.likelihood.exact_rows import RowReader, check_exact_columns, counted_by
 from proppa_jax.likelihood.exact_space import GUESS_STATES, CompiledSpace, Problem, serving
 from proppa_jax.likelihood.measures import RowDensity
+from proppa_jax.master_equation.events import check_network, check_whole_events
 from proppa_jax.master_equation.lattice import lattice_of, on_host
 from proppa_jax.master_equation.starts import check_whole_starts
 from proppa_jax.master_equation.states import EVERY_ENTRY, MAX_STATES, SpaceTooLarge
@@ -62,8 +63,10 @@ class ExactLikelihood:
         if not 1e-9 <= tolerance < 1:
             raise ProppaError(f"tolerance must be at least 1e-9 and below 1; found {tolerance!r}.")
         self.network, self.data, self.tolerance, self._max_states = network, data, tolerance, max_states
+        check_network(network, data.times.max())
         density = RowDensity(network, data.columns)
         check_whole_starts(network)
+        check_whole_events(network)
         check_exact_columns(network, data.columns, density.exact)
         lattice = lattice_of(network, counted_by(network, network.columns if all_counts else data.columns))
         with on_host():

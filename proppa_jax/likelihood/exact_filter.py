@@ -37,6 +37,7 @@ class Failure(IntEnum):
     NEGATIVE = 3
     TOO_MANY_STEPS = 4
     UNSETTLED = 5
+    BAD_EVENT = 6
 
 
 FAILURES = (
@@ -45,6 +46,7 @@ FAILURES = (
     "met a negative or undefined propensity",
     "needed too many steps, as its rates are too fast for the time between rows",
     "found no stationary law, as a rate is zero",
+    "met an event that gives a negative, undefined or out-of-bounds count, or has an undefined time",
 )
 
 
@@ -55,6 +57,11 @@ class Belief(NamedTuple):
     upper: jax.Array | None  # the copy that holds mass at the edge, if there is an edge
     dropped: jax.Array  # the share of the mass that links left out
     failure: jax.Array
+
+    @property
+    def is_live(self) -> jax.Array:
+        """A series that has failed, or is impossible, takes no more steps."""
+        return (self.failure == 0) & jnp.isfinite(self.lower.max())
 
 
 class Outcome(NamedTuple):
@@ -131,7 +138,8 @@ class Filter:
         tails = jnp.where(at_edge, lower + np.log(_TAIL_WEIGHT), -jnp.inf)
         failure = first_failure((~(matches & is_real).any(), Failure.OUTSIDE))
         if origin.chain is not None and plan.origins.chain is not None:
-            rates, faults = self._rates(origin.states, origin.chain.cuts, is_real)
+            rates = self._lattice.at_outset.shapes(self._numbers, origin.states)
+            rates, faults = _screened(rates, origin.chain.cuts, is_real)
             is_certain = bool(np.all(plan.origins.chain.is_certain))
             lower, doubt, is_solved = settle(lower, rates, origin.chain, plan.width, watched, is_certain)
             # The mass in doubt might belong to any state.
@@ -156,34 +164,62 @@ class Filter:
     def predict(self, belief: Belief, step: Step, is_enough: Callable[[jax.Array], jax.Array]) -> Belief:
         if not self.plan.steps.duration.any():
             return belief
-        window, sizes = self.window(step), self.plan.sizes
-        # A series that has failed, or is impossible, takes no more steps.
-        is_live = (belief.failure == 0) & jnp.isfinite(belief.lower.max())
-        flow, rates, faults = self.flow(window, jnp.where(is_live, step.duration, 0.0))
+        window = self.window(step)
+        rates = self._lattice.shapes(self._numbers, window.states)
+        return self._at_steady_rates(belief, window, rates, step.duration, is_enough)
+
+    def look_back(
+        self, later: jax.Array, step: Step, is_enough: Callable[[jax.Array], jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
+        """The log probability of something from each state at a step's start, given that from its end."""
+        window = self.window(step)
+        rates = self._lattice.shapes(self._numbers, window.states)
+        return self._back_at_steady_rates(later, window, rates, step.duration, is_enough)
+
+    def _at_steady_rates(
+        self,
+        belief: Belief,
+        window: Windows,
+        rates: jax.Array,
+        duration: jax.Array,
+        is_enough: Callable[[jax.Array], jax.Array],
+    ) -> Belief:
+        sizes = self.plan.sizes
+        flow, rates, faults = _flow(window, rates, jnp.where(belief.is_live, duration, 0.0))
         lower, ended = advance(belief.lower, flow, is_enough, sizes, window.size)
         upper = belief.upper
         if upper is not None:
-            held = jnp.where((window.cuts > 0) & (window.cuts & self._watched > 0), 0.0, rates)
+            held = jnp.where(self._is_held(window), 0.0, rates)
             holding = lax.stop_gradient(flow._replace(exits=held.sum(axis=0)))
             upper, upper_ended = advance(upper, holding, is_enough, sizes, window.size)
             ended &= upper_ended
-        fault = jnp.where(
-            (jnp.maximum(lower, belief.lower) > -jnp.inf) & (step.duration > 0), faults, 0
-        ).max()
+        fault = jnp.where((jnp.maximum(lower, belief.lower) > -jnp.inf) & (duration > 0), faults, 0).max()
         failure = first_failure(
-            (~is_live, belief.failure), (fault > 0, fault), (~ended, Failure.TOO_MANY_STEPS)
+            (~belief.is_live, belief.failure), (fault > 0, fault), (~ended, Failure.TOO_MANY_STEPS)
         )
         return Belief(lower, upper, belief.dropped, failure)
 
-    def flow(self, window: Windows, duration: jax.Array) -> tuple[Generator, jax.Array, jax.Array]:
-        """The generator over a duration, its rates, and each state's failure, should it hold mass."""
-        is_real = jnp.arange(len(window.states)) < window.n_states
-        rates, faults = self._rates(window.states, window.cuts, is_real)
-        return generator(rates * duration, window.sources), rates * duration, faults
+    def _back_at_steady_rates(
+        self,
+        later: jax.Array,
+        window: Windows,
+        rates: jax.Array,
+        duration: jax.Array,
+        is_enough: Callable[[jax.Array], jax.Array],
+    ) -> tuple[jax.Array, jax.Array]:
+        flow = _flow(window, rates, duration)[0].transposed()
+        return advance(later, flow, is_enough, self.plan.sizes, window.size)
+
+    def _is_held(self, window: Windows) -> jax.Array:
+        """The jumps that the upper copy does not take."""
+        return (window.cuts > 0) & (window.cuts & self._watched > 0)
+
+    def _numbers_at(self, time: jax.Array) -> dict[str, Any]:
+        return {**self._numbers, TIME: time}
 
     def densities(self, states: jax.Array, time: jax.Array, cells: jax.Array) -> jax.Array:
         """The log density of a row in each state."""
-        values = self._lattice.values({**self._numbers, TIME: time}, states)
+        values = self._lattice.values(self._numbers_at(time), states)
         densities = jnp.broadcast_to(self._density(values, cells), len(states))
         for place, column in self._density.exact.items():
             densities = jnp.where(agrees(evaluate(column, values), cells[place]), densities, -jnp.inf)
@@ -203,9 +239,15 @@ class Filter:
         dropped = jnp.where(link == DROPPED, jnp.exp(lax.stop_gradient(belief.lower)), 0.0).sum()
         return Belief(moved(belief.lower), moved(belief.upper), belief.dropped + dropped, belief.failure)
 
-    def _rates(self, states: jax.Array, cuts: jax.Array, is_real: jax.Array) -> tuple[jax.Array, jax.Array]:
-        rates = self._lattice.propensities(self._numbers, states)
-        is_valid = (rates >= 0) & (rates < jnp.inf)
-        is_unforeseen = (rates > 0) & (cuts == OFF)
-        faults = first_failure((~is_valid, Failure.NEGATIVE), (is_unforeseen, Failure.OUTSIDE)).max(axis=0)
-        return jnp.where(is_valid & (cuts != OFF), rates, 0.0), faults * is_real
+
+def _flow(window: Windows, rates: jax.Array, duration: jax.Array) -> tuple[Generator, jax.Array, jax.Array]:
+    """The generator over a duration, its rates, and each state's failure, should it hold mass."""
+    rates, faults = _screened(rates, window.cuts, jnp.arange(len(window.states)) < window.n_states)
+    return generator(rates * duration, window.sources), rates * duration, faults
+
+
+def _screened(rates: jax.Array, cuts: jax.Array, is_real: jax.Array) -> tuple[jax.Array, jax.Array]:
+    is_valid = (rates >= 0) & (rates < jnp.inf)
+    is_unforeseen = (rates > 0) & (cuts == OFF)
+    faults = first_failure((~is_valid, Failure.NEGATIVE), (is_unforeseen, Failure.OUTSIDE)).max(axis=0)
+    return jnp.where(is_valid & (cuts != OFF), rates, 0.0), faults * is_real

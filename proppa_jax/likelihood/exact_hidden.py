@@ -7,9 +7,9 @@ from jax import lax
 
 from proppa_jax.errors import ProppaError
 from proppa_jax.likelihood.exact_filter import Belief, Filter, pick
-from proppa_jax.likelihood.exact_plan import NO_ROW, STAY, Plan, Step
+from proppa_jax.likelihood.exact_plan import NO_ROW, STAY, Plan, Step, earlier
 from proppa_jax.master_equation import logs
-from proppa_jax.master_equation.uniformisation import LEAST_PLAIN_LOG, advance
+from proppa_jax.master_equation.uniformisation import LEAST_PLAIN_LOG
 
 
 def with_stops(plan: Plan, times: np.ndarray) -> tuple[Step, np.ndarray]:
@@ -28,7 +28,7 @@ def with_stops(plan: Plan, times: np.ndarray) -> tuple[Step, np.ndarray]:
     # The sort is stable, so a stop comes before the rows that share its time.
     order = np.argsort(both.time, axis=1, kind="stable")
     merged = Step(*(np.take_along_axis(table, order, axis=1) for table in both))
-    merged = merged._replace(duration=np.diff(merged.time, axis=1, prepend=0))
+    merged = merged._replace(duration=np.diff(merged.time, axis=1, prepend=0), since=earlier(merged.time))
     return merged, np.argsort(order, axis=1)[:, :-n_steps]
 
 
@@ -44,16 +44,13 @@ def draw_states(
 
     def backward(later: jax.Array, inputs: tuple) -> tuple:
         """`later` is the log probability, from each state of the next window, of what has been drawn."""
-        key, step, filtered, earlier = inputs
+        key, step, filtered, begun = inputs
         window, link = walk.window(step), pick(links, step.link)
         drawn = jax.random.categorical(key, filtered + jnp.where(link >= 0, later[link], -jnp.inf))
-        flow = walk.flow(window, step.duration)[0].transposed()
-        later, ended = advance(
+        later, ended = walk.look_back(
             jnp.where(jnp.arange(len(later)) == drawn, 0.0, -jnp.inf),
-            flow,
-            lambda ahead: logs.log_sum(earlier + ahead) > LEAST_PLAIN_LOG,
-            walk.plan.sizes,
-            window.size,
+            step,
+            lambda ahead: logs.log_sum(begun + ahead) > LEAST_PLAIN_LOG,
         )
         return later, (window.states[drawn], ended)
 

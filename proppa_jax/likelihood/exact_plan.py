@@ -5,7 +5,7 @@ link carries the mass that is left after a row into the next window. Equal windo
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,14 +13,25 @@ import numpy as np
 
 from proppa_jax.likelihood.exact_points import Points, numbers_at
 from proppa_jax.likelihood.exact_rows import RowReader
+from proppa_jax.master_equation.events import PASSED, Reach, Reached, moving_events, with_variables
 from proppa_jax.master_equation.lattice import Lattice
 from proppa_jax.master_equation.starts import start_range, start_states
-from proppa_jax.master_equation.states import OFF, Box, Space, at_rest, distinct, explore, refuse_size
+from proppa_jax.master_equation.states import (
+    OFF,
+    Box,
+    Space,
+    Useful,
+    at_rest,
+    explore,
+    refuse_size,
+    state_keys,
+)
 from proppa_jax.master_equation.stationary import Chain, banded
 from proppa_jax.network.observations import Observations
 
-# In a link: a state that cannot lead to the next row, and one that only the truncation leaves out.
-USELESS, DROPPED = -1, -2
+# In a link: a state that cannot lead to the next row, one that only the truncation leaves out, and one that
+# the events can give only under numbers that the plan does not serve.
+USELESS, DROPPED, UNFORESEEN = -1, -2, -3
 # The link that leaves every state where it is, and the row of a step that scores nothing.
 STAY, NO_ROW = 0, -1
 
@@ -33,6 +44,7 @@ class Step(NamedTuple):
 
     window: Any
     duration: Any
+    since: Any  # the time of the step before, or -inf, which comes before the events at 0
     time: Any
     row: Any
     link: Any
@@ -45,6 +57,9 @@ class Windows(NamedTuple):
     cuts: Any
     n_states: Any  # (window,)
     size: Any  # the first of `Plan.sizes` that holds it
+    # If events set species: the sorted keys of the states that they can give, and their places or DROPPED.
+    keys: Any = None
+    places: Any = None
 
 
 class Origins(NamedTuple):
@@ -92,24 +107,28 @@ class Planner:
     ) -> None:
         self._lattice, self._reader, self._data, self._rows = lattice, reader, data, rows
         self._growth, self._max_states = growth, max_states
-        self._windows: dict[bytes, tuple[int, Space]] = {}
+        self._windows: dict[bytes, tuple[int, Reached]] = {}
         self._links: dict[bytes, tuple[int, np.ndarray]] = {b"stay": (STAY, np.zeros(0, int))}
         self._origins: dict[bytes, tuple[int, _Origin]] = {}
-        self._explored: dict[bytes, Space] = {}
+        self._explored: dict[bytes, Reached] = {}
         self._widest, self._cut_entries = 1, 0
-        # Of the series in hand: its constants as a key, and the numbers that decide which reactions are on.
+        # Of the series in hand: its constants as a key, the numbers that decide which reactions are on,
+        # and its events.
         self._setting = b""
         self._probes: Points = {}
+        self._reach: Reach
 
     def plan(self, served: list[Points], typical: Points) -> Plan:
         """Starts come from the `served` points. A reaction is on if it is there or at a `typical` one."""
         network, data = self._lattice.network, self._data
         origins, first_links, schedules = [], [], []
+        free = {name for points in served for name in points} - data.constants.keys()
         for series, n_rows in enumerate(data.n_rows):
             constants = {name: values[series] for name, values in data.constants.items()}
             self._setting = np.array(list(constants.values())).tobytes()
-            self._probes = numbers_at(network, [*served, typical], constants)
+            self._probes = with_variables(network, numbers_at(network, [*served, typical], constants))
             points, rows = numbers_at(network, served, constants), self._rows[series, :n_rows]
+            self._reach = Reach(self._lattice, points, free)
             hints = self._reader.hints({name: values[0] for name, values in points.items()}, rows)
             index, origin = self._origin(points, data.starts[series], hints, data.times[series, 0])
             schedule = self._cells if data.snapshots else self._course
@@ -141,7 +160,7 @@ class Planner:
 
     def _settling(self, origin: _Origin, box: Box) -> _Origin:
         """Nothing is counted while the process settles."""
-        lattice, starts = self._lattice, origin.space.states
+        lattice, starts = self._lattice.at_outset, origin.space.states
         space, chain, width = banded(explore(lattice.untallied, self._probes, starts, box, self._max_states))
         edges = np.zeros(len(space), np.int32)
         edges[space.locate(starts)] = origin.edges
@@ -152,31 +171,34 @@ class Planner:
     ) -> tuple[np.ndarray, list[Step]]:
         """A step for each row of one run."""
         lattice, is_tally = self._lattice, self._lattice.is_tally
-        ahead, goals = hints.copy(), self._reader.goals(rows)
+        reach, spans = self._reach, list(zip(earlier(times), times, strict=True))
+        events = [reach.within(*span) for span in spans]
+        ahead, goals = hints.copy(), self._reader.goals(rows, np.array(list(map(reach.changed, events))))
         for row in reversed(range(len(rows) - 1)):
             ahead[row] = np.where(np.isnan(hints[row]) & ~is_tally, ahead[row + 1], hints[row])
         anchor, states, alive = origin.anchor, origin.space.states, _settled(origin)
-        is_truncated, links, steps = bool(_cut_at(origin)), [], []
+        is_truncated, links, steps, levels = bool(_cut_at(origin)), [], [], np.zeros(len(states), int)
         for row, duration in enumerate(np.diff(times, prepend=0)):
-            box = anchor.hull(Box(ahead[row], ahead[row])).widened(lattice, self._growth)
+            box = reach.around(anchor, events[row]).hull(Box(ahead[row], ahead[row]))
+            box, anchor = box.widened(lattice, self._growth), reach.around(anchor, events[row], lasting=True)
             useful = self._reader.leading_to(goals[row])
-            alive = alive & useful(states)
-            if duration > 0:
-                window = self._explore(states[alive], box, useful, goals[row])
-            else:
+            is_passed = levels == PASSED
+            alive = alive & useful(states) & ~is_passed
+            if duration == 0 and not events[row]:
                 alive &= self._reader.compatible(states, rows[row])
-                window = at_rest(lattice, distinct(states[alive]))
-            links.append(self._link(states, alive, window, box))
-            is_truncated |= bool(window.cut_entries) or DROPPED in links[-1]
-            steps.append(Step(self._stored(window), duration, times[row], row, STAY, is_truncated))
-
-            states, alive = (
-                np.where(is_tally, 0, window.states),
-                self._reader.compatible(window.states, rows[row]),
+            reached = self._explore(
+                states[alive], levels[alive], events[row], duration > 0, box, useful, goals[row]
             )
+            window, levels, outside = reached
+            links.append(np.where(is_passed, UNFORESEEN, self._link(states, alive, window, box)))
+            is_truncated |= bool(window.cut_entries or len(outside)) or DROPPED in links[-1]
+            steps.append(Step(self._stored(reached, box), duration, *spans[row], row, STAY, is_truncated))
+
+            states = np.where(is_tally, 0, window.states)
+            alive = self._reader.compatible(window.states, rows[row])
             known = np.where(is_tally, 0, hints[row])
-            if alive.any():
-                known = np.where(np.ptp(states[alive], axis=0) == 0, states[alive][0], known)
+            if len(left := states[alive & (levels != PASSED)]):
+                known = np.where(np.ptp(left, axis=0) == 0, left[0], known)
             anchor = Box(*(np.where(np.isnan(known), end, known) for end in anchor))
         for row, link in enumerate(links[1:]):
             steps[row] = steps[row]._replace(
@@ -189,23 +211,35 @@ class Planner:
     ) -> tuple[np.ndarray, list[Step]]:
         """A step for each time at which cells were seen, all in one window."""
         lattice, states, alive = self._lattice, origin.space.states, _settled(origin)
-        times, box = np.unique(times), origin.anchor.widened(lattice, self._growth)
-        durations = np.diff(times, prepend=0) * (lattice.is_tally.any() or not lattice.network.stationary)
-        blank = np.full(rows.shape[1], np.nan)
-        if durations.any():
-            window = self._explore(states[alive], box, self._reader.leading_to(blank), blank)
-        else:
-            window = at_rest(lattice, states[alive])
-        index, is_truncated = self._stored(window), bool(_cut_at(origin) | window.cut_entries)
-        steps = [
-            Step(index, *timing, NO_ROW, STAY, is_truncated) for timing in zip(durations, times, strict=True)
-        ]
+        times, events = np.unique(times), self._reach.within(-np.inf, times[-1])
+        box = self._reach.around(origin.anchor, events).widened(lattice, self._growth)
+        changes = lattice.is_tally.any() or lattice.is_timed or not lattice.network.stationary
+        durations, blank = np.diff(times, prepend=0) * changes, np.full(rows.shape[1], np.nan)
+        levels, useful = np.zeros(alive.sum(), int), self._reader.leading_to(blank)
+        reached = self._explore(states[alive], levels, events, durations.any(), box, useful, blank)
+        window, index = reached.space, self._stored(reached, box)
+        is_truncated = bool(_cut_at(origin) or window.cut_entries or len(reached.outside))
+        timings = zip(durations, earlier(times), times, strict=True)
+        steps = [Step(index, *timing, NO_ROW, STAY, is_truncated) for timing in timings]
         return self._link(states, alive, window, box), steps
 
-    def _explore(self, starts: np.ndarray, box: Box, useful: Callable, goal: np.ndarray) -> Space:
-        key = b"".join([self._setting, np.array(box).tobytes(), goal.tobytes(), starts.tobytes()])
+    def _explore(
+        self,
+        starts: np.ndarray,
+        levels: np.ndarray,
+        events: tuple[int, ...],
+        takes_time: bool,
+        box: Box,
+        useful: Useful,
+        goal: np.ndarray,
+    ) -> Reached:
+        parts = (box, goal, [takes_time, len(events), *events], levels, starts)
+        key = b"".join([self._setting, *(np.array(part).tobytes() for part in parts)])
         if key not in self._explored:
-            self._explored[key] = explore(self._lattice, self._probes, starts, box, self._max_states, useful)
+            probes = self._probes if takes_time else None
+            self._explored[key] = self._reach.explore(
+                probes, starts, levels, events, box, self._max_states, useful
+            )
         return self._explored[key]
 
     def _link(self, states: np.ndarray, alive: np.ndarray, window: Space, box: Box) -> np.ndarray:
@@ -213,26 +247,27 @@ class Planner:
         self._cut_entries |= box.crossed(states[alive & (places < 0)], axis=None)
         return np.where(alive, np.where(places < 0, DROPPED, places), USELESS)
 
-    def _stored(self, window: Space) -> int:
-        self._widest, self._cut_entries = (
-            max(self._widest, len(window)),
-            self._cut_entries | window.cut_entries,
-        )
-        key = window.states.tobytes() + window.cuts.tobytes()
-        index, _ = self._windows.setdefault(key, (len(self._windows), window))
+    def _stored(self, reached: Reached, box: Box) -> int:
+        window, _, outside = reached
+        self._widest = max(self._widest, len(window))
+        self._cut_entries |= window.cut_entries | box.crossed(outside, axis=None)
+        key = window.states.tobytes() + window.cuts.tobytes() + outside.tobytes()
+        index, _ = self._windows.setdefault(key, (len(self._windows), reached))
         n_reactions, n_entries = self._lattice.changes.shape
         if len(self._windows) * self._widest * (n_entries + 2 * n_reactions) > _MAX_TABLE_ENTRIES:
             refuse_size(f"up to {self._widest:,} states for each of {len(self._windows):,} rows or more")
         return index
 
     def _packed(self, origin: np.ndarray, first_links: list[np.ndarray], schedules: list[list[Step]]) -> Plan:
-        windows = [window for _, window in self._windows.values()]
+        reached = [each for _, each in self._windows.values()]
+        windows = [each.space for each in reached]
         origins = [each for _, each in self._origins.values()]
         n_steps, counts = np.array(list(map(len, schedules))), np.array(list(map(len, windows)))
         n, n_origin = self._widest, max(1, *(len(each.space) for each in origins))
         sizes = _sizes(counts[[step.window for steps in schedules for step in steps]].clip(min=1))
         idle = [
-            [steps[-1]._replace(duration=0.0, row=NO_ROW)] * (n_steps.max() - len(steps))
+            [steps[-1]._replace(duration=0.0, since=steps[-1].time, row=NO_ROW)]
+            * (n_steps.max() - len(steps))
             for steps in schedules
         ]
         steps = [zip(*own, *padding, strict=True) for own, padding in zip(schedules, idle, strict=True)]
@@ -245,6 +280,7 @@ class Planner:
                 cuts=_stacked([window.cuts for window in windows], n, OFF),
                 n_states=counts,
                 size=np.searchsorted(sizes, counts),
+                **(_landings(reached) if moving_events(self._lattice.network) else {}),
             ),
             links=links,
             origins=Origins(
@@ -261,6 +297,11 @@ class Planner:
             width=max(each.width for each in origins),
             cut_entries=self._cut_entries,
         )
+
+
+def earlier(times: np.ndarray) -> np.ndarray:
+    """The `since` of steps that end at these times."""
+    return np.concatenate([np.full_like(times[..., :1], -np.inf), times[..., :-1]], axis=-1)
 
 
 def _settled(origin: _Origin) -> np.ndarray:
@@ -294,6 +335,22 @@ def _stacked(arrays: Sequence[Any], n: int, fill: int) -> np.ndarray:
 def _states(spaces: Sequence[Space], n: int) -> np.ndarray:
     """Padded with repeats, so that laws and measures see only states that are real."""
     return np.stack([np.resize(space.states, (n, space.states.shape[1])) for space in spaces]).astype(float)
+
+
+def _landings(windows: Sequence[Reached]) -> dict[str, np.ndarray]:
+    n = max(1, *(len(space) + len(outside) for space, _, outside in windows))
+    keys, places = (
+        np.full((len(windows), n), np.uint64(2**64 - 1)),
+        np.full((len(windows), n), DROPPED, np.int32),
+    )
+    for index, (space, _, outside) in enumerate(windows):
+        own = state_keys(np.vstack([space.states, outside]))
+        order = np.argsort(own)
+        keys[index, : len(own)], places[index, : len(own)] = (
+            own[order],
+            np.where(order < len(space), order, DROPPED),
+        )
+    return {"keys": keys, "places": places}
 
 
 def _chains(origins: Sequence[_Origin], n: int) -> Chain:

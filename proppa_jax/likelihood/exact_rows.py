@@ -7,8 +7,9 @@ import numpy as np
 import sympy
 
 from proppa_jax.errors import ProppaError
+from proppa_jax.master_equation.events import influences
 from proppa_jax.master_equation.lattice import Lattice
-from proppa_jax.network.expressions import TIME, Expr, evaluate, names_in, symbol, tally_name
+from proppa_jax.network.expressions import TIME, Expr, evaluate, names_in, symbol, tally_name, variable_name
 from proppa_jax.network.network import Network
 
 # Any subset of the monotone sums prunes correctly, and there can be exponentially many.
@@ -30,7 +31,7 @@ def counted_by(network: Network, columns: Sequence[str]) -> tuple[str, ...]:
 
 def check_exact_columns(network: Network, columns: Sequence[str], exact: Mapping[int, Expr]) -> None:
     for place, column in exact.items():
-        for name in sorted(network.sources(*names_in(column)) & network.priors.keys()):
+        for name in sorted(influences(network, column) & network.priors.keys()):
             if not network.priors[name].is_discrete:
                 raise ProppaError(
                     f"The column '{columns[place]}' has no noise but reads the parameter '{name}', so "
@@ -58,11 +59,12 @@ class RowReader:
         # A column that reads a named number may be overridden, so only these can rule states out.
         self.certain = {place: column for place, column in exact.items() if names_in(column) <= entries}
         self._forms = {p: form for p, column in self.certain.items() if (form := self._linear(column))}
+        unsteady = {*lattice.network.priors, *map(variable_name, lattice.network.variables), TIME}
         self._means = {
             place: (lattice.entries.index(min(read)), mean)
             for place, mean in column_means(lattice.network, columns).items()
             if len(read := names_in(mean) & entries) == 1
-            and not lattice.network.sources(*names_in(mean)) & {*lattice.network.priors, TIME}
+            and not lattice.network.sources(*names_in(mean)) & unsteady
             and not names_in(mean.diff(symbol(*read))) & entries
             and mean.is_polynomial(symbol(*read))
         }
@@ -85,16 +87,20 @@ class RowReader:
             hints[:, entry] = np.where(np.isfinite(counts), np.maximum(counts, 0), hints[:, entry])
         return hints
 
-    def goals(self, rows: np.ndarray) -> np.ndarray:
-        """For each row, the next exact cells on the way: its own, or else those of a later row."""
+    def goals(self, rows: np.ndarray, changed: np.ndarray) -> np.ndarray:
+        """For each row, the next exact cells on the way: its own, or else those of a later row.
+
+        Only reactions may lead to them, so they read no entry that an event has `changed` (row, entry).
+        """
         goals = np.full(rows.shape, np.nan)
         goals[:, list(self._forms)] = rows[:, list(self._forms)]
         lasting = [
             place for place, (weights, _) in self._forms.items() if not weights[self._lattice.is_tally].any()
         ]
-        for row in reversed(range(len(rows) - 1)):
-            if np.isnan(goals[row]).all():
+        for row in reversed(range(len(rows))):
+            if row + 1 < len(rows) and np.isnan(goals[row]).all():
                 goals[row, lasting] = goals[row + 1, lasting]
+            goals[row, [p for p, (weights, _) in self._forms.items() if weights[changed[row]].any()]] = np.nan
         return goals
 
     def leading_to(self, goal: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:

@@ -1,5 +1,6 @@
 """A compiled filter with its truncation, and how that grows to serve more parameter values."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,9 @@ from proppa_jax.likelihood.exact_plan import Plan, Planner
 from proppa_jax.likelihood.exact_points import Points
 from proppa_jax.likelihood.exact_rows import RowReader
 from proppa_jax.likelihood.exact_snapshots import Histograms
+from proppa_jax.likelihood.exact_timed import TimedFilter
 from proppa_jax.likelihood.measures import RowDensity
+from proppa_jax.master_equation import events
 from proppa_jax.master_equation.lattice import Lattice, on_host
 from proppa_jax.master_equation.states import EVERY_ENTRY, FEW_STATES, SpaceTooLarge, entry_bits
 from proppa_jax.network.expressions import Expr, names_in
@@ -65,7 +68,10 @@ class CompiledSpace:
 
     def filter(self, params: Params, series: jax.Array, watched: jax.Array | None) -> Filter:
         problem = self.problem
-        return Filter(problem.lattice, problem.density, problem.data, self.plan, params, series, watched)
+        parts = (problem.lattice, problem.density, problem.data, self.plan, params, series, watched)
+        return (
+            TimedFilter(*parts, tolerance=problem.tolerance) if problem.lattice.is_timed else Filter(*parts)
+        )
 
     def reshapes(self, name: str) -> bool:
         """Whether this is a number that no served point sets, and other values of it need other states."""
@@ -73,7 +79,9 @@ class CompiledSpace:
             return False
         if name not in self._reshaping:
             with on_host():
-                self._reshaping[name] = self._moves_start(name) or self._opens_jumps(name)
+                self._reshaping[name] = (
+                    self._moves_start(name) or self._moves_events(name) or self._opens_jumps(name)
+                )
         return self._reshaping[name]
 
     def _evaluate(self, params: Params, values: jax.Array, watched: jax.Array) -> Outcome:
@@ -96,10 +104,22 @@ class CompiledSpace:
         initials = (network.initial[species] for species in np.array(network.species)[is_read])
         return name in network.sources(*names_in(*(each for each in initials if isinstance(each, Expr))))
 
+    def _moves_events(self, name: str) -> bool:
+        """Whether it says when, or to what, an event sets a species."""
+        network = self.problem.lattice.network
+        return any(
+            name in events.landing_influences(network, event)
+            or (
+                name in (timing := events.time_influences(network, event))
+                and not timing & network.priors.keys()
+            )
+            for event in events.moving_events(network).values()
+        )
+
     def _opens_jumps(self, name: str) -> bool:
         """By trial. What the trials miss is caught as a failure when it happens."""
         lattice, plan = self.problem.lattice, self.plan
-        if name not in lattice.network.sources(*names_in(*(each.law for each in lattice.network.reactions))):
+        if name not in events.influences(lattice.network, *(each.law for each in lattice.network.reactions)):
             return False
         states = np.vstack([plan.origins.states[0], plan.windows.states[0], plan.windows.states[-1]])
         first = exact_points.chosen(self.served[0], [0])
@@ -108,7 +128,11 @@ class CompiledSpace:
         value = usual[name][0]
         trials = [{**first, name: np.array([trial])} for trial in (2 * abs(value) + 1, value / 2)]
         tried = exact_points.numbers_at(lattice.network, trials, constants)
-        return bool((lattice.enabled(tried, states) & ~lattice.enabled(usual, states)).any())
+        probes = functools.partial(events.with_variables, lattice.network)
+        return any(
+            (laws.enabled(probes(tried), states) & ~laws.enabled(probes(usual), states)).any()
+            for laws in {lattice, lattice.at_outset if lattice.network.stationary else lattice}
+        )
 
 
 def serving(space: CompiledSpace, points: Points, max_states: int) -> CompiledSpace:

@@ -1,6 +1,7 @@
 """Transient and stationary laws on truncations that grow until they are accurate. These run on the host."""
 
 import contextlib
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -8,6 +9,8 @@ import jax
 import numpy as np
 
 from proppa_jax.errors import ProppaError, RunError
+from proppa_jax.master_equation.events import Reach, Reached, check_network, with_variables
+from proppa_jax.master_equation.evolution import FLOOR, Evolution, checked_rates, padded
 from proppa_jax.master_equation.lattice import Lattice, lattice_of, on_host
 from proppa_jax.master_equation.starts import start_log_probabilities, start_range, start_states
 from proppa_jax.master_equation.states import (
@@ -19,18 +22,14 @@ from proppa_jax.master_equation.states import (
     SpaceTooLarge,
     distinct,
     entry_bits,
-    explore,
     refuse_size,
 )
 from proppa_jax.master_equation.stationary import banded, settle
-from proppa_jax.master_equation.uniformisation import generator, propagate
 from proppa_jax.network.expressions import Expr
 from proppa_jax.network.network import Network
 from proppa_jax.simulation.uncertainty import check_fixed_starts
 
 _GROWTH = 1.7
-# Long intervals go in legs of about this many steps, so that a truncation that leaks is given up early.
-_LEG_STEPS = 2000
 # Work is limited to this many steps over the largest space allowed.
 _STEPS_AT_MOST_STATES = 20_000
 # NumPyro's probabilities can miss a total of one by 1e-7.
@@ -52,57 +51,88 @@ class Law(NamedTuple):
 def transient_law(
     network: Network, times: np.ndarray, params: Mapping[str, float], tolerance: float, max_states: int
 ) -> Law:
-    """Each probability is a lower bound, and together they fall short by `lost`, at most `tolerance`."""
+    """`lost` bounds the error in the probability of any event. It is at most `tolerance`, rounding aside."""
+    check_network(network, times[-1])
+    settled = None
     if network.stationary:
-        states, law, doubt = stationary_law(network, params, tolerance, max_states)
-        return Law(states, np.tile(law, (len(times), 1)), np.full(len(times), doubt))
+        is_timed = lattice_of(network).is_timed
+        settled = stationary_law(network, params, tolerance / (4 if is_timed else 1), max_states)
+        if not is_timed:
+            law = np.tile(settled.probabilities, (len(times), 1))
+            return Law(settled.states, law, np.full(len(times), settled.lost))
     with on_host():
-        return _Search(network, params, tolerance, max_states).transient(times)
+        return _Search(lattice_of(network), params, tolerance, max_states, settled).transient(times)
 
 
 def stationary_law(network: Network, params: Mapping[str, float], tolerance: float, max_states: int) -> Law:
-    """The probabilities sum to one. `lost` is the mass at the truncation's edge, an estimate of its error."""
+    """The probabilities sum to one. `lost` is the mass at the truncation's edge, an estimate of its error.
+
+    The time is held at 0, and no event has fired.
+    """
+    check_network(network, 0.0)
     with on_host():
-        return _Search(network, params, tolerance, max_states).stationary()
+        return _Search(lattice_of(network).at_outset, params, tolerance, max_states).stationary()
 
 
 class _Search:
     def __init__(
-        self, network: Network, params: Mapping[str, float], tolerance: float, max_states: int
+        self,
+        lattice: Lattice,
+        params: Mapping[str, float],
+        tolerance: float,
+        max_states: int,
+        settled: Law | None = None,
     ) -> None:
+        """The process starts from `settled`, if that is given."""
+        self._lattice, network = lattice, lattice.network
         check_fixed_starts(network, params)
-        self._lattice: Lattice = lattice_of(network)
         self._tolerance, self._max_states = tolerance, max_states
         self._numbers = {name: np.float64(value) for name, value in network.resolve(params, np).items()}
         self._points = {name: np.array([value]) for name, value in self._numbers.items()}
         self._given = np.full(len(network.species), np.nan)
         self._bits = entry_bits(len(network.species))
-        self._anchor = start_range(self._lattice, self._points, self._given)
+        self._reach, self._probes = Reach(lattice, self._points), with_variables(network, self._points)
+        self._events: tuple[int, ...] = ()
+        self._anchor, self._settled = start_range(lattice, self._points, self._given), None
+        if settled is not None:
+            is_kept = settled.probabilities > FLOOR
+            starts, lost = settled.states[is_kept], settled.lost + settled.probabilities[~is_kept].sum()
+            self._settled = starts, settled.probabilities[is_kept], float(lost)
+            self._anchor = Box(starts.min(axis=0), starts.max(axis=0))
         self._growth, self._may_end = np.ones(len(network.species)), True
 
     def transient(self, times: np.ndarray) -> Law:
+        self._events = self._reach.within(-np.inf, times[-1])
+        self._anchor = self._reach.around(self._anchor, self._events)
+        # Rates that vary smoothly take half of the tolerance.
+        tolerance = self._tolerance / (2 if self._lattice.smooth else 1)
+        max_work = _STEPS_AT_MOST_STATES * max(self._max_states, MAX_STATES)
         while True:
-            inner, start, start_lost = self._truncation()
+            (inner, _, landings), start, start_lost = self._truncation()
             if len(times) * len(inner) > _MAX_STORED:
                 refuse_size(f"{len(inner):,} states at each of {len(times):,} times")
             # The states just outside keep what reaches them, which says how much each entry's edge loses.
-            outside = distinct((inner.states + inner.changes[:, None])[inner.cuts > 0])
+            outside = distinct(np.vstack([(inner.states + inner.changes[:, None])[inner.cuts > 0], landings]))
             cuts = np.pad(inner.cuts, ((0, 0), (0, len(outside))), constant_values=OFF)
-            laws = self._evolved(Space(np.vstack([inner.states, outside]), cuts, inner.changes), start, times)
+            space = Space(np.vstack([inner.states, outside]), cuts, inner.changes)
+            laws, errors = Evolution(self._lattice, self._numbers, space, start, tolerance, max_work).at(
+                times
+            )
             lost = laws[:, len(inner) :].sum(axis=1) + start_lost
-            if lost[-1] <= self._tolerance:
-                return Law(inner.states, laws[:, : len(inner)], lost)
+            if lost[-1] <= tolerance:
+                return Law(inner.states, laws[:, : len(inner)], lost + errors)
             by_entry = laws[-1, len(inner) :] @ self._box().beyond(outside)
             self._growth *= np.where(by_entry >= by_entry.max() / 1000, _GROWTH, 1)
 
     def stationary(self) -> Law:
         while True:
-            space, start, start_lost = self._truncation()
+            (space, _, _), start, start_lost = self._truncation()
             if space.cut_entries and len(space) < min(_LEAST_STATIONARY_STATES, self._max_states // 4):
                 self._growth *= _GROWTH
                 continue
             ordered, chain, width = banded(space)
-            rates, start = self._rates(ordered), np.log(start[space.locate(ordered.states)])
+            rates = checked_rates(self._lattice, self._numbers, ordered.states)
+            start = np.log(start[space.locate(ordered.states)])
             is_certain = bool(chain.is_certain)
             settled = [_settle(start, rates, chain, width, bit, is_certain) for bit in self._bits]
             if not settled[0].is_solved:
@@ -116,18 +146,21 @@ class _Search:
     def _box(self, growth: float = 1) -> Box:
         return self._anchor.widened(self._lattice, growth * self._growth)
 
-    def _truncation(self) -> tuple[Space, np.ndarray, float]:
+    def _truncation(self) -> tuple[Reached, np.ndarray, float]:
         """The states, their initial probabilities, and what the initial law loses."""
-        lattice, points, (starts, law, lost) = self._lattice, self._points, self._start()
-        space = None
+        starts, law, lost = self._settled or self._start()
+        explore = functools.partial(
+            self._reach.explore, self._probes, starts, np.zeros(len(starts), int), self._events
+        )
+        reached = None
         if self._may_end:
             with contextlib.suppress(SpaceTooLarge):
-                space = explore(lattice, points, starts, self._box(np.inf), min(FEW_STATES, self._max_states))
-        if space is None:
-            space, self._may_end = explore(lattice, points, starts, self._box(), self._max_states), False
-        start = np.zeros(len(space))
-        start[space.locate(starts)] = law
-        return space, start, lost
+                reached = explore(self._box(np.inf), min(FEW_STATES, self._max_states))
+        if reached is None:
+            reached, self._may_end = explore(self._box(), self._max_states), False
+        start = np.zeros(len(reached.space))
+        start[reached.space.locate(starts)] = law
+        return reached, start, lost
 
     def _start(self) -> tuple[np.ndarray, np.ndarray, float]:
         lattice, given = self._lattice, self._given
@@ -137,10 +170,10 @@ class _Search:
                 raise ProppaError("An initial count is negative or undefined. Check its expression.")
             if all(isinstance(initial, Expr) for initial in lattice.network.initial.values()):
                 return starts, np.ones(1), 0.0
-            padded = np.resize(starts * 1.0, (_padded(len(starts)), starts.shape[1]))
-            law = np.exp(_start_law(lattice, self._numbers, given, padded)[0])[: len(starts)]
+            filled = np.resize(starts * 1.0, (padded(len(starts)), starts.shape[1]))
+            law = np.exp(_start_law(lattice, self._numbers, given, filled)[0])[: len(starts)]
             lost = max(1 - law.sum(), 0.0)
-            if lost <= self._tolerance / 2:
+            if lost <= self._tolerance / (4 if lattice.smooth else 2):
                 return starts, law, lost
             is_cut = self._bits & np.bitwise_or.reduce(edges[law > self._tolerance * 1e-8]) > 0
             if is_cut.any():
@@ -152,53 +185,3 @@ class _Search:
                     f"The initial counts are negative or undefined with probability {lost:.3g}. Check the "
                     "arguments of their distributions, and use ones that stay at zero or above."
                 )
-
-    def _rates(self, space: Space) -> np.ndarray:
-        rates = self._lattice.propensities_at(self._points, space.states)[0]
-        for reaction, state in np.argwhere(~((rates >= 0) & (rates < np.inf)))[:1]:
-            counts = ", ".join(
-                f"{name} = {n}" for name, n in zip(self._lattice.entries, space.states[state], strict=True)
-            )
-            raise ProppaError(
-                f"The propensity of '{self._lattice.network.reactions[reaction].name}' is "
-                f"{rates[reaction, state]:g} at {counts}, which the process can reach. It must be 0 or more."
-            )
-        return rates
-
-    def _evolved(self, space: Space, start: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """The law at each time. It stops early if too much reaches the states after those of `start`."""
-        n = len(start)
-        size = _padded(len(space))
-        rates, sources, law = (
-            np.zeros((len(space.cuts), size)),
-            np.full((len(space.cuts), size), -1),
-            np.zeros(size),
-        )
-        rates[:, :n] = self._rates(Space(space.states[:n], space.cuts[:, :n], space.changes))
-        sources[:, : len(space)], law[:n] = space.sources, start
-        rates, sources, fastest = jax.device_put(rates), jax.device_put(sources), rates.sum(axis=0).max()
-        if fastest * times[-1] * size > _STEPS_AT_MOST_STATES * max(self._max_states, MAX_STATES):
-            refuse_size(f"about {fastest * times[-1]:.2g} steps over {n:,} states")
-        laws = []
-        for duration in np.diff(times, prepend=0):
-            left = duration
-            while left > 0 and fastest > 0:
-                leg = min(left, _LEG_STEPS / fastest)
-                law, left = np.asarray(_leg(law, rates, sources, leg)), left - leg
-                if law[n:].sum() > self._tolerance:
-                    return law[None, : len(space)]
-            laws.append(law[: len(space)])
-        return np.array(laws)
-
-
-def _padded(n: int) -> int:
-    """Few different lengths mean few compilations."""
-    grain = max(1024, 2 ** (n.bit_length() - 2))
-    return -(-n // grain) * grain
-
-
-@jax.jit
-def _leg(law: jax.Array, rates: jax.Array, sources: jax.Array, duration: jax.Array) -> jax.Array:
-    total = propagate(law, generator(rates * duration, sources), floor=1e-25)[0]
-    # No jump leaves these states, so this also removes the series' rounding from the total.
-    return total * (law.sum() / total.sum())

@@ -86,12 +86,19 @@ class Space:
 
     def locate(self, states: np.ndarray) -> np.ndarray:
         """The index of each state, or -1."""
-        own, wanted = _keys(self.states), _keys(states)
+        own, wanted = state_keys(self.states), state_keys(states)
         if not len(own):
             return np.full(wanted.shape, -1)
         order = np.argsort(own)
         places = order[np.searchsorted(own[order], wanted).clip(max=len(own) - 1)]
         return np.where(own[places] == wanted, places, -1)
+
+
+Useful = Callable[[np.ndarray], np.ndarray]
+
+
+def all_useful(states: np.ndarray) -> np.ndarray:
+    return np.ones(states.shape[:-1], bool)
 
 
 def explore(
@@ -100,14 +107,14 @@ def explore(
     starts: np.ndarray,
     box: Box,
     max_states: int,
-    useful: Callable[[np.ndarray], np.ndarray] = lambda states: np.ones(states.shape[:-1], bool),
+    useful: Useful = all_useful,
 ) -> Space:
     """The states that `starts` reach inside `box`. A jump to one that is not `useful` is no loss."""
     seen: set[int] = set()
     found = [np.zeros((0, len(lattice.entries)), np.int64)]
     candidates = starts[useful(starts) & ~box.beyond(starts).any(axis=-1)]
     while len(candidates):
-        keys, firsts = np.unique(_keys(candidates), return_index=True)
+        keys, firsts = np.unique(state_keys(candidates), return_index=True)
         frontier = candidates[firsts[[key not in seen for key in keys.tolist()]]]
         seen.update(keys.tolist())
         found.append(frontier)
@@ -123,7 +130,20 @@ def explore(
             allowed[:, 1:] &= onward[reactions, np.arange(len(origins)), :-1]
         candidates = runs[np.logical_and.accumulate(allowed, axis=1)]
 
-    states = distinct(np.concatenate(found))
+    return space_of(lattice, probes, distinct(np.concatenate(found)), box, useful)
+
+
+def space_of(
+    lattice: Lattice,
+    probes: Mapping[str, np.ndarray],
+    states: np.ndarray,
+    box: Box,
+    useful: Useful,
+) -> Space:
+    """The `states` must hold all that they reach inside `box`."""
+    if lattice.smooth and len(states):
+        # Sorted by the widest entry first, a jump spans few places, and the series stays in the cache.
+        states = states[np.lexsort(states.T[np.argsort(np.ptp(states, axis=0))])]
     landings = states + lattice.changes[:, None]
     cuts = np.where(lattice.enabled(probes, states), box.crossed(landings) * useful(landings), OFF)
     return Space(states, cuts, lattice.changes)
@@ -136,11 +156,11 @@ def at_rest(lattice: Lattice, states: np.ndarray) -> Space:
 
 def distinct(states: np.ndarray) -> np.ndarray:
     """In lexical order, which keeps the two ends of a jump near in memory."""
-    states = states[np.unique(_keys(states), return_index=True)[1]]
+    states = states[np.unique(state_keys(states), return_index=True)[1]]
     return states[np.lexsort(states.T[::-1])]
 
 
-def _keys(states: np.ndarray) -> np.ndarray:
+def state_keys(states: Any) -> Any:
     """A 64-bit hash. Two among a million states share one with probability 3e-8."""
     words = np.random.PCG64(0).random_raw(states.shape[-1]) | np.uint64(1)
     return states.astype(np.uint64) @ words

@@ -21,11 +21,11 @@ MAX_WORK = 2 * 10**9
 # Underflow loses less than exp(-690) of the mass, so a result above this has lost nothing that shows.
 LEAST_PLAIN_LOG = -600.0
 
-_SHARE = 1e-12
-# Steps between rescalings and tests for the end. The sum grows by at most MAX_STEPS ** _BLOCK in between.
-_BLOCK = 16
+SHARE = 1e-12
+# Steps between rescalings and tests for the end. The sum grows by at most MAX_STEPS ** BLOCK in between.
+BLOCK = 16
 # How much more a step costs in logs.
-_COST_OF_LOGS = 16
+COST_OF_LOGS = 16
 _BY_INDEX = lax.GatherDimensionNumbers(offset_dims=(), collapsed_slice_dims=(0,), start_index_map=(0,))
 
 
@@ -38,7 +38,7 @@ class Generator(NamedTuple):
 
     def transposed(self) -> "Generator":
         reactions, states = jnp.indices(self.sources.shape, self.sources.dtype)
-        places = (reactions, jnp.where(self.inflows > 0, self.sources, len(self.exits)))
+        places = (reactions, jnp.where(self.inflows != 0, self.sources, len(self.exits)))
         targets = jnp.zeros_like(self.sources).at[places].set(states, mode="drop")
         return Generator(
             targets, jnp.zeros_like(self.inflows).at[places].set(self.inflows, mode="drop"), self.exits
@@ -49,7 +49,7 @@ def generator(rates: jax.Array, sources: jax.Array) -> Generator:
     """Both have axes (reaction, state), and `sources` is -1 where a state has none."""
     known = jnp.maximum(sources, 0)
     inflows = jnp.take_along_axis(rates, known, axis=1, mode="promise_in_bounds")
-    return Generator(known, jnp.where(sources >= 0, inflows, 0.0), sum(rates[1:], rates[0]))
+    return Generator(known, jnp.where(sources >= 0, inflows, 0.0), sum(rates, jnp.zeros(rates.shape[1])))
 
 
 def step_limit(n_states: int) -> int:
@@ -73,14 +73,14 @@ def propagate(
             # Summing the old term, not the new one, lets XLA run this as two plain vector loops.
             term, total = pair
             moved = sum(
-                (inflow * _take(term, at) for inflow, at in zip(inflows, sources, strict=True)), stays * term
+                (inflow * take(term, at) for inflow, at in zip(inflows, sources, strict=True)), stays * term
             )
             return moved * (1 / (n_steps + place + 1)), total + term
 
-        term, total = lax.fori_loop(0, _BLOCK, step, (term, total))
+        term, total = lax.fori_loop(0, BLOCK, step, (term, total))
         peak = lax.stop_gradient(jnp.maximum(total.max(), np.finfo(float).tiny))
         term, total = term / peak, total / peak
-        return n_steps + _BLOCK, term, total, scale + jnp.log(peak), (term <= _SHARE * total + floor).all()
+        return n_steps + BLOCK, term, total, scale + jnp.log(peak), (term <= SHARE * total + floor).all()
 
     first = (0.0, start, jnp.zeros_like(start), -rate, jnp.array(False))
     _, _, total, scale, ended = lax.while_loop(
@@ -125,7 +125,7 @@ def advance(
 
 def _propagate_logs(start: jax.Array, flow: Generator, wanted: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Under `vmap` both sides of a `cond` run, so this takes no step unless it is `wanted`."""
-    rate, limit = _rate(flow), step_limit(len(start) * _COST_OF_LOGS)
+    rate, limit = _rate(flow), step_limit(len(start) * COST_OF_LOGS)
     weights = logs.log(jnp.vstack([rate - flow.exits, flow.inflows]))
     sources = jnp.vstack([jnp.arange(len(start), dtype=flow.sources.dtype), flow.sources])
 
@@ -134,7 +134,7 @@ def _propagate_logs(start: jax.Array, flow: Generator, wanted: jax.Array) -> tup
         term = logs.log_sum(weights + term.at[sources].get(mode="promise_in_bounds"), axis=0) - jnp.log(
             n_steps + 1
         )
-        return n_steps + 1, term, logs.log_add(total, term), (term <= total + np.log(_SHARE)).all()
+        return n_steps + 1, term, logs.log_add(total, term), (term <= total + np.log(SHARE)).all()
 
     def going(state: tuple) -> jax.Array:
         return wanted & ~state[-1] & (jnp.maximum(state[0], rate) < limit)
@@ -152,6 +152,6 @@ def _indices(flow: Generator) -> list[jax.Array]:
     return [sources.astype(jnp.uint32)[:, None] for sources in flow.sources]
 
 
-def _take(vector: jax.Array, indices: jax.Array) -> jax.Array:
+def take(vector: jax.Array, indices: jax.Array) -> jax.Array:
     """Plain indexing would test for negative indices at every step."""
     return lax.gather(vector, indices, _BY_INDEX, (1,), mode="promise_in_bounds")
