@@ -179,9 +179,9 @@ def test_a_million_rows_in_ten_thousand_series():
     assert_array_equal(observations.constants["N"], np.arange(10**4) + 20)
 
 
-@pytest.mark.parametrize("path", sorted(MODELS.glob("*.proppa")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(MODELS.glob("data/*.csv")), ids=lambda path: path.stem)
 def test_an_example_has_the_data_that_its_script_simulates(path):
-    model = pj.load(path)
+    model = pj.load(MODELS / f"{path.stem}.proppa")
     saved = bind(model.network, model.settings.data)
     simulate_table = runpy.run_path(str(MODELS / "simulate_data.py"))["simulate_table"]
     simulated = bind(model.network, simulate_table(path.stem))
