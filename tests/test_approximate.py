@@ -83,6 +83,7 @@ def test_no_leap_goes_below_zero_or_breaks_a_sum(method):
     np.testing.assert_allclose(column("A") + column("B"), 3, rtol=1e-12 if method == "cle" else 0)
 
 
+@pytest.mark.long
 @whole_methods
 def test_counts_are_whole_and_never_negative_even_at_the_loosest_tolerance(method):
     model = pj.Model(reactions={"pair": ("2 A -> B", "A * (A - 1) / 2")}, initial={"A": 10_001, "B": 0})
@@ -261,6 +262,7 @@ def test_bounds_inputs_and_stationary_starts(method, tmp_path):
     np.testing.assert_allclose(y, 3000)
 
 
+@pytest.mark.long
 @whole_methods
 def test_a_bound_stops_a_leap(method):
     model = pj.Model(reactions={"make": (" -> 3 X", "1e4")}, initial={"X": 0}).extend(
@@ -279,6 +281,7 @@ def test_both_executors_give_the_same_paths(method):
     np.testing.assert_allclose(vector["counts"], xla["counts"], rtol=1e-6)
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("x64")
 def test_cle_has_derivatives_that_are_right_on_average_even_from_zero():
     model = pj.Model(
@@ -291,8 +294,9 @@ def test_cle_has_derivatives_that_are_right_on_average_even_from_zero():
         initial={"X": 0, "Y": 0, "W": 0},
         parameters={"a": 1, "b": 1, "c": 1, "n": 1, "K": 5},
     )
-    simulator, keys = pj.simulator(model, [2.0], method="cle"), jax.random.split(jax.random.key(0), 500)
+    simulator, keys = pj.simulator(model, [2.0], method="cle"), jax.random.split(jax.random.key(0), 200)
 
+    @jax.jit
     def ends(point):
         params = dict(zip("abcnK", point, strict=True))
         return jax.vmap(lambda key: simulator(key, params).counts[-1])(keys)

@@ -23,6 +23,7 @@ from proppa_jax.inference.abc.comparison import (
 )
 from proppa_jax.inference.abc.goal import Goal, Sample
 from proppa_jax.inference.abc.trials import Problem, Trials
+from proppa_jax.inference.journal import NO_JOURNAL, Journal
 from proppa_jax.inference.posterior import Result
 from proppa_jax.inference.program import ProgramComparison, ProgramSpace
 from proppa_jax.inference.progress import Bar
@@ -70,6 +71,7 @@ def fit_by_abc(
     seed: int,
     bar: Bar,
     options: AbcOptions,
+    journal: Journal = NO_JOURNAL,
 ) -> Result:
     method = arguments.choice("simulator", options.simulator, STEP_RULES)
     simulation = simulation_options(
@@ -89,13 +91,13 @@ def fit_by_abc(
     else:
         problem = _default_problem(network, data, simulation)
     steps = {list(network.priors).index(name): step for name, step in settings.proposals.items()}
-    result = _run(problem, settings, steps, seed, bar, options)
+    result = _run(problem, settings, steps, seed, bar, options, journal)
     tolerance = {} if method == "ssa" else {"tolerance": simulation.tolerance or DEFAULT_TOLERANCE}
     return replace(result, attrs={**result.attrs, "simulator": method, **tolerance})
 
 
 def fit_program_by_abc(
-    space: ProgramSpace, settings: Settings, seed: int, bar: Bar, options: AbcOptions
+    space: ProgramSpace, settings: Settings, seed: int, bar: Bar, options: AbcOptions, journal: Journal
 ) -> Result:
     for name in ("simulator", "tolerance", "precision", "executor", "burn_in"):
         if getattr(options, name) != getattr(AbcOptions, name):
@@ -103,11 +105,18 @@ def fit_program_by_abc(
                 f"A NumPyro program has no choice of {name}. Each Process in it names its method."
             )
     comparison = ProgramComparison(space, options.summary, options.distance)
-    return _run(Problem(space, comparison, partial(count_failures, None)), settings, {}, seed, bar, options)
+    problem = Problem(space, comparison, partial(count_failures, None))
+    return _run(problem, settings, {}, seed, bar, options, journal)
 
 
 def _run(
-    problem: Problem, settings: Settings, steps: Mapping[int, float], seed: int, bar: Bar, options: AbcOptions
+    problem: Problem,
+    settings: Settings,
+    steps: Mapping[int, float],
+    seed: int,
+    bar: Bar,
+    options: AbcOptions,
+    journal: Journal,
 ) -> Result:
     method, n_samples, eps = settings.method, settings.n_samples, options.eps
     assert method is not None
@@ -129,7 +138,7 @@ def _run(
         proposals=steps,
     )
     max_events = arguments.optional_whole_number("max_events", options.max_events)
-    return _result(goal, *driver.run(method, problem, goal, seed, budget, max_events, bar))
+    return _result(goal, *driver.run(method, problem, goal, seed, budget, max_events, bar, journal))
 
 
 def _problem(network: Network, parts: Sequence[Comparison]) -> Problem:

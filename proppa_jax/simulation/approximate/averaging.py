@@ -79,9 +79,11 @@ class Averaging:
 
         def error(j: int, x: int, y: int) -> jax.Array:
             covariance = dot(self._ties(x, y), local.rates) / (relaxations[x] + relaxations[y])
-            size = local.constants[j] * covariance / (local.rates[j] + rare)
+            size = covariance / (levels[x] * levels[y] + rare / local.constants[j])
             return jnp.where(passed[x] & passed[y], size, 0.0)
 
+        # The amount of a short-lived species is a matter of chance, so its mean comes from its arrivals.
+        levels = {i: self._arrivals(local, i) / relaxations[i] for i in self.candidates}
         rare = 1 / horizon
         return largest(error(j, *pair) for j, pair in self.pairs.items())
 
@@ -100,6 +102,9 @@ class Averaging:
             return jnp.where(passed[i], (by_bursts + by_catalysts) / amount, 0.0)
 
         return largest(map(excess, self._noisy))
+
+    def _arrivals(self, local: Local, species: int) -> jax.Array:
+        return dot({j: step for j, step in self._changes[species].items() if step > 0}, local.rates)
 
     def _ties(self, x: int, y: int) -> dict[int, int]:
         """What ties two species: their own reaction, being made together, and one catalysing the other."""
@@ -130,9 +135,8 @@ class Averaging:
         fast = {i: rate * length >= _STIFF for i, rate in relaxations.items()}
         scarce, brief = {}, {}
         for place, i in own.items():
-            arrivals = total(local.rates[j] for j, step in self._changes[i].items() if step > 0)
             scarce[i] = any_of(lows[j][place] for j in self._changes[i])
-            brief[i] = fast[i] & scarce[i] & (arrivals * length >= _LEAST_ARRIVALS)
+            brief[i] = fast[i] & scarce[i] & (self._arrivals(local, i) * length >= _LEAST_ARRIVALS)
         for _ in range(2):  # a partner in a drain has to qualify too
             blocked = [
                 any_of(

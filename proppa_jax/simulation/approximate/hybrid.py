@@ -68,7 +68,7 @@ class Hybrid(PlanningRule):
 
         def exactly() -> Stepping:
             after = self._exact_steps(self._made_whole(state, plan.local), end)
-            stride = jnp.maximum(2 * state.memory.stride, after.clock - state.clock)
+            stride = jnp.maximum(plan.next_stride, after.clock - state.clock)
             return after._replace(memory=after.memory._replace(stride=stride))
 
         is_sound = all_of((rate >= 0) & (rate < np.inf) for rate in rates)

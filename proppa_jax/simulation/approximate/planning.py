@@ -48,6 +48,7 @@ class Plan(NamedTuple):
     is_long: jax.Array  # whether it is longer than an explicit step could be
     is_hasty: jax.Array  # whether it is much shorter than the sorting took it to be
     error: jax.Array
+    next_stride: jax.Array  # if exact steps are taken instead
 
 
 class PlanningRule(JumpingRule):
@@ -107,6 +108,7 @@ class PlanningRule(JumpingRule):
             is_long=explicit < implicit,
             is_hasty=any_of(passed[i] for i in fractional) & (length < stride / 2),
             error=jnp.where(explicit < implicit, error, 0.0),
+            next_stride=jnp.where(is_bearable, 2 * memory.stride, stride / 4),
         )
 
     def _implicit_length(
