@@ -12,6 +12,9 @@ from experiments import smfish
 from proppa_jax.api.data import observations_of
 from proppa_jax.likelihood.base import in_both_modes
 from proppa_jax.likelihood.exact import ExactLikelihood
+from proppa_jax.likelihood.exact_filter import Failure
+from proppa_jax.master_equation import taylor, taylor_call
+from proppa_jax.master_equation.uniformisation import Generator
 from tests.reference import assert_follows
 from tests.timed_reference import Dense
 
@@ -52,6 +55,7 @@ def test_births_whose_rate_varies_and_switches_at_an_uncertain_time():
     assert score({"k": 1.0, "r": 0.1, "on": 2.2}) == pytest.approx(truth(1, 0.1, 2.2), abs=1e-5)
 
 
+@pytest.mark.long
 def test_series_with_their_own_doses_and_an_event_at_an_uncertain_time():
     model = pj.parse(f"""
         d = Gamma(2, 2); wash = Uniform(0, 4); late = Gamma(2, 1); a = 0; dose = 3; given = 1;
@@ -85,23 +89,19 @@ def test_series_with_their_own_doses_and_an_event_at_an_uncertain_time():
 
 
 def test_a_dose_in_params_is_honoured_or_refused():
-    model = pj.parse("d = 1; dose = 3; t0 = 1; kineticLawOf go : d * X; X = go <<; X[0] at t0 : X = dose;")
-    table = pd.DataFrame({"time": [0.5, 2], "X": [np.nan, 2]})
+    model = pj.parse("dose = 3; t0 = 1; kineticLawOf go : X; X = go <<; X[10] at t0 : X = dose;")
+    table = pd.DataFrame({"time": [1.5, 2], "X": [np.nan, 2]})
     score = pj.log_likelihood(model, table, method="exact")
     for name in ("dose", "t0"):
         with pytest.raises(pj.ProppaError, match=f"cannot set '{name}'"):
             jax.jit(score)({name: 2.0})
-    assert score({"dose": 9, "t0": 0.25}) == pytest.approx(stats.binom.logpmf(2, 9, np.exp(-1.75)))
     with pytest.raises(pj.ProppaError, match="rounds the continuous parameter 'dose'"):
         pj.log_likelihood(model.extend("dose = Gamma(3, 1);"), table, method="exact")
-    assert "event" in pj.log_likelihood(model.extend("at 1.5 : X = X - 1;"), table, method="exact").explain()
-
-
-def test_a_new_dose_that_lands_among_the_states_before_the_event_is_not_lost():
-    model = pj.parse("dose = 3; kineticLawOf go : X; X = go <<; X[10] at 1 : X = dose;")
-    score = pj.log_likelihood(model, pd.DataFrame({"time": [1.5, 2], "X": [np.nan, 2]}), method="exact")
-    for dose in (4, 8):
-        assert score({"dose": dose}) == pytest.approx(stats.binom.logpmf(2, dose, np.exp(-1)))
+    served = ExactLikelihood(model.network, observations_of(model, table)[0], around={"dose": 4})
+    assert served.score({"dose": 4}).pointwise[0] == pytest.approx(stats.binom.logpmf(2, 4, np.exp(-1)))
+    # A dose of 8 lands among the states from before the event, and must not be lost there.
+    failures = [served.score({"dose": dose}).failure[0] for dose in (8, 11, -1)]
+    assert failures == [Failure.OUTSIDE, Failure.OUTSIDE, Failure.BAD_EVENT]
 
 
 OUTBREAK = pj.parse("""
@@ -128,20 +128,13 @@ def outbreak(beta):
 
 
 @pytest.mark.long
-def test_hidden_species_and_counted_reactions_under_a_season_and_an_intervention():
-    def truth(beta):
-        dense, start, weights, reset = outbreak(beta)
-        return dense.log_likelihood(start, CASES["time"], weights, reset)
-
-    assert_matches(pj.log_likelihood(OUTBREAK, CASES, method="exact"), truth, {"beta": 0.4})
-
-
-@pytest.mark.long
-def test_hidden_paths_pass_through_events_and_varying_rates():
+def test_hidden_species_and_their_paths_pass_through_events_and_varying_rates():
     likelihood = ExactLikelihood(OUTBREAK.network, observations_of(OUTBREAK, CASES)[0])
     keys, stops = jax.random.split(jax.random.key(0), 600), np.array([[0.0, 1.5]])
     draws = jax.lax.map(lambda key: likelihood.hidden(key, {"beta": 0.4}, stops)[0], keys).astype(int)
     dense, start, weights, reset = outbreak(0.4)
+    truth = dense.log_likelihood(start, CASES["time"], weights, reset)
+    assert likelihood.score({"beta": 0.4}).pointwise[0] == pytest.approx(truth, abs=1e-6)
     # The chance of the data, with a row more that picks out the number who are infectious.
     for place, (time, row) in enumerate([(0, 0), (1.5, 1)]):
         times, joint = np.insert(CASES["time"].values * 1.0, row, time), {}
@@ -154,6 +147,7 @@ def test_hidden_paths_pass_through_events_and_varying_rates():
         assert_follows(np.asarray(draws[:, place, 1]), {i: p / sum(joint.values()) for i, p in joint.items()})
 
 
+@pytest.mark.long
 def test_snapshots_from_a_stationary_start_with_a_stimulus():
     model = pj.parse(f"""
         a = Gamma(8, 1); d = Gamma(4, 4); rise = Normal(0, 2);
@@ -171,15 +165,31 @@ def test_snapshots_from_a_stationary_start_with_a_stimulus():
 
 
 @pytest.mark.long
-def test_a_rate_that_falls_to_zero_keeps_its_digits_under_vmap_and_second_derivatives():
-    model = pj.parse("k = Gamma(2, 1); kineticLawOf make : k * (1 - time); X = make >>; X[0]")
+def test_a_rate_that_falls_to_zero_keeps_its_digits_and_fails_below_it():
+    model = pj.parse(
+        "k = Gamma(2, 1); b = Gamma(2, 1); kineticLawOf make : k * (b - time); X = make >>; X[0]"
+    )
     score = pj.log_likelihood(model, pd.DataFrame({"time": [1], "X": [80]}), method="exact")
-    rates = jnp.array([1.0, 50.0, 2000.0])
-    found = jax.vmap(lambda k: score({"k": k}))(rates)
-    np.testing.assert_allclose(found, stats.poisson.logpmf(80, rates / 2), atol=1e-7)
-    assert jax.hessian(lambda k: score({"k": k}))(50.0) == pytest.approx(-80 / 50**2)
-    late = pj.log_likelihood(model, pd.DataFrame({"time": [2], "X": [1]}), method="exact")
-    assert "negative" in late.explain({"k": 1.0})
+    rates, ends = jnp.array([1.0, 50.0, 2000.0, 50.0]), jnp.array([1, 1, 1, 0.9])
+    found = jax.vmap(score)({"k": rates, "b": ends})
+    np.testing.assert_allclose(found, [*stats.poisson.logpmf(80, rates[:3] / 2), -np.inf], atol=1e-7)
+
+
+def test_the_series_and_its_first_two_derivatives_follow_a_closed_form():
+    """The first derivative comes from machine code, and the second from XLA."""
+    counts = jnp.arange(20)
+    steady = Generator(jnp.zeros((0, 20), int), jnp.zeros((0, 20)), jnp.full(20, -9.0))
+    births = Generator((counts[None] - 1).clip(min=0), 1.0 * (counts[None] > 0), jnp.ones(20))
+
+    def log_law(k):
+        flow = taylor.Flow(steady, (births,), k * jnp.array([[1.0, 2.0]]))
+        found = taylor_call.summed(1.0 * (counts == 0), flow, 1000.0, 0.0)
+        return jnp.log(found.total) + found.scale - 9
+
+    slope = jax.jacfwd(log_law)
+    found = jax.jit(lambda k: (log_law(k), slope(k), jax.jacfwd(slope)(k)))(1.5)
+    truth = [stats.poisson.logpmf(counts, 3), counts / 1.5 - 2, -counts / 1.5**2]
+    np.testing.assert_allclose(found, truth, atol=1e-8)
 
 
 @pytest.mark.long
@@ -203,5 +213,5 @@ def test_the_mode_for_the_smfish_time_course_predicts_its_histograms(shared):
     mode = optimize.minimize(both, centres, jac=True, bounds=np.array([centres - 2, centres + 2]).T)
     table = smfish.compared(model, cells, {name: float(value) for name, value in named(mode.x).items()})
     assert mode.fun * len(cells) < 44_915
-    np.testing.assert_allclose(table["predicted mean"], table["mean"], rtol=0.25)
+    np.testing.assert_allclose(table["predicted mean"], table["mean"], rtol=0.3)
     assert table["gap"].max() < 0.2

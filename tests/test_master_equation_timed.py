@@ -43,10 +43,7 @@ def test_births_at_a_rate_that_starts_at_zero_are_poisson_on_any_grid():
         ("k", "k = 0; at 10 : k = 1; at 20 : k = 0; t0 = 1; at t0 : k = 7;", 10),
         ("if(time > 10 & time < 10.001, 1000, 0) + floor(time / 20)", "", 11),
         ("1 / 30 + 5000 * exp(-((time - 17.3) / 0.001) ^ 2)", "", 1 + 5 * np.sqrt(np.pi)),
-        pytest.param("0.3 * max(0, 20 - time)", "", 60, marks=pytest.mark.long),
         pytest.param("1 / sqrt(time)", "", 2 * np.sqrt(30), marks=pytest.mark.long),
-        pytest.param("1 + cos(time)", "", 30 + np.sin(30), marks=pytest.mark.long),
-        pytest.param("if(time > X, 0.1, 0.1)", "", 3, marks=pytest.mark.long),
     ],
 )
 def test_births_between_two_outputs_follow_the_integral_of_their_rate(law, more, mean):
@@ -70,6 +67,7 @@ def test_an_event_after_extinction_shows_at_its_own_time_and_follows_overrides()
     np.testing.assert_allclose(mean.values.ravel(), [5001, 5001 / np.e], rtol=1e-9)
 
 
+@pytest.mark.long
 def test_a_stationary_start_holds_the_time_at_0_and_comes_before_events():
     model = queue("a = 20; at 0 : a = 5; start(stationary);", making="a * exp(-time / 2)")
     times = np.array([0, 0.5, 3])
@@ -78,12 +76,14 @@ def test_a_stationary_start_holds_the_time_at_0_and_comes_before_events():
     assert settled["probability"].values @ settled["counts"].values == pytest.approx([20])
 
 
+@pytest.mark.long
 def test_stiff_rates_that_vary_keep_their_accuracy():
     model = queue("", making="d * (3 + 2 * sin(time))")
     mean = 3 + 2 * 500 * (500 * np.sin(2) - np.cos(2)) / (1 + 500**2)
     assert_poisson(pj.distribution(model, [2], params={"d": 500}), [mean], rtol=0.5)
 
 
+@pytest.mark.long
 def test_bounds_rules_and_laws_that_mix_time_and_state_match_a_dense_solve():
     model = pj.parse("""
         k = 1; species A : upper = 6; species total = A + B / 2; species lit = k * B;

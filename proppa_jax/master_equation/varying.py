@@ -180,7 +180,7 @@ def _fitted(
     )
     firings = _WEIGHTS / 2 @ jnp.abs(values) * weight * duration
     # The times themselves are rounded.
-    noise = _ROUNDING * firings + 1e-15 * (now + duration) * jnp.ptp(values, axis=0) * weight
+    noise = _ROUNDING * firings + 4e-16 * (now + duration) * jnp.ptp(values, axis=0) * weight
     allowed = jnp.maximum(
         jnp.minimum(relative * firings, budget * duration + noise) + noise,
         jnp.minimum(_LOOSEST * firings, 1e-6 * relative),
