@@ -435,3 +435,21 @@ def test_functions_that_double_at_each_level_are_refused_quickly(load):
     functions = {"f0": "lambda(x, x + x)"} | {f"f{i + 1}": f"lambda(x, f{i}(f{i}(x)))" for i in range(6)}
     with pytest.raises(pj.ProppaError, match="law of 'r' is too long"):
         load({"X": 1}, {"r": ("X -> ", "f6(X)")}, functions=functions)
+
+
+def test_a_dose_is_rounded_where_moles_become_molecules(load):
+    events = {"dose": ("time >= 4", {"X": "0.8425"})}
+    model = load({"X": 1}, DECAY, {"k": 0}, unit="mole", events=events, molecules_per_unit=602.2)
+    assert pj.simulate(model, [0, 4])["counts"].values.ravel().tolist() == [602, 507]
+
+
+def test_a_function_that_stands_for_a_random_draw_is_not_read_as_its_mean(load):
+    def annotate(model):
+        model.getFunctionDefinition(0).setAnnotation(
+            '<distribution xmlns="http://sbml.org/annotations/distribution" definition="uniform"/>'
+        )
+
+    options = {"functions": {"draw": "lambda(a, b, (a + b) / 2)"}, "edit": annotate}
+    assert load({"X": 1}, DECAY, {"k": 1}, **options).species == ("X",)
+    with pytest.raises(pj.ProppaError, match="'draw' stands for uniform"):
+        load({"X": 1}, DECAY, {"k": 1}, events={"dose": ("time >= 2", {"X": "draw(0, 100)"})}, **options)

@@ -16,6 +16,7 @@ _DEEPEST, _MOST_ARGUMENTS = 300, 5_000
 # Faults that cannot change what a model means: in metaids, annotations, units, ontology terms and notes,
 # an empty list, and a law that reads a species without listing it as a modifier.
 _HARMLESS = {*range(10307, 10310), *range(10400, 10600), *range(10700, 10900), 20203, 21103, 21121}
+_STAND_INS = ("{http://sbml.org/annotations/distribution}", "{http://sbml.org/annotations/symbols}")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ def open_document(path: Path) -> Document:
     text = read_source(path, "SBML file").text
     try:
         root = _root(text)
+        _refuse_stand_ins(root)
         # libSBML wants a declaration that says UTF-8, and adds one on a line of its own where there is none.
         sbml = libsbml.readSBMLFromString(text.partition("?>")[2] if text.startswith("<?xml ") else text)
         _check(sbml)
@@ -67,6 +69,18 @@ def _root(text: str) -> ElementTree.Element:
     if layer:
         raise ProppaError(f"Its elements nest over {_DEEPEST} levels deep. Give parts of its formulas rules.")
     return root
+
+
+def _refuse_stand_ins(root: ElementTree.Element) -> None:
+    """Tools write a random draw, or a rate of change, as a function whose annotation says what it is."""
+    called = {(name.text or "").strip() for name in root.findall(".//{*}ci")}
+    for function in root.findall(".//{*}functionDefinition"):
+        for meaning in function.findall("{*}annotation/*") if function.get("id") in called else ():
+            if meaning.tag.startswith(_STAND_INS):
+                raise ProppaError(
+                    f"The function '{function.get('id')}' stands for {meaning.get('definition')}, which is "
+                    "not supported. Use a parameter in its place; import(...) can give that a prior."
+                )
 
 
 def _check(sbml: Any) -> None:

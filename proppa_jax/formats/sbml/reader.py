@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from proppa_jax.formats.sbml.events import events_of
 from proppa_jax.formats.sbml.names import listed
 from proppa_jax.formats.sbml.reactions import Flow, jump_process, rate_equations
 from proppa_jax.formats.sbml.symbols import Symbols
+from proppa_jax.network.network import Event
 from proppa_jax.network.printing import event_text, expression_text
 
 _LINE_WIDTH = 100
@@ -37,7 +39,9 @@ def translate(document: Document, molecules_per_unit: float | None, folder: Path
     if count := symbols.model.getNumConstraints():
         notify(f"{document.path} has {count} constraint(s). They do not affect paths, and are not checked.")
 
-    text = _Text(symbols, found.flows, _initial_state(symbols, rounds=is_scaled and not reason))
+    rounds = is_scaled and not reason
+    events = [_with_whole_doses(symbols, event) for event in events] if rounds else events
+    text = _Text(symbols, found.flows, _initial_state(symbols, rounds))
     restored = list(text.restore(kept.restored(symbols.taken, document.path.parent, folder) if kept else ()))
     title = _plain(symbols.model.getName() or symbols.model.getId() or "A model")
     sections = [
@@ -97,6 +101,16 @@ def _initial_state(symbols: Symbols, rounds: bool) -> dict[str, str]:
             f"{_NOTABLE_ROUNDING:.0%}. A larger molecules_per_unit would move it less."
         )
     return found
+
+
+def _with_whole_doses(symbols: Symbols, event: Event) -> Event:
+    """A jump process rounds the amounts that depend on the path by itself."""
+    rounded = {
+        name: symbols.expression(f"floor({symbols.text(value)} + 0.5)", f"The event '{event.label}'")
+        for name, value in event.assignments.items()
+        if name in symbols.initial and value != 0 and not symbols.varies(value)
+    }
+    return replace(event, assignments={**event.assignments, **rounded})
 
 
 def _wrapped(parts: Iterable[str], joint: str, opening: str = "") -> list[str]:
