@@ -6,6 +6,8 @@ import pytest
 from scipy import stats
 
 import proppa_jax as pj
+from proppa_jax.inference.abc import sifting
+from tests.interruption import assert_same_fit
 from tests.reference import Z, assert_follows, assert_mean, assert_sd
 
 SAMPLERS = ["abc-rejection", "abc-smc", "abc-mcmc"]
@@ -15,6 +17,7 @@ all_samplers = pytest.mark.parametrize("method", SAMPLERS)
 BIRTHS = pj.parse(
     "k = Gamma(2, 1); dose = 1; twice = 2 * k; kineticLawOf birth : dose * k; X = birth >>; X[0]"
 )
+NEGATIVE = BIRTHS.extend("kineticLawOf birth : k - 1;")
 SEVEN = pd.DataFrame({"time": [1, 2], "X": [3, 7]})
 
 
@@ -170,12 +173,27 @@ def test_too_few_particles_still_give_an_honest_result():
 
 
 def test_proposals_with_a_negative_propensity_are_rejected_and_counted():
-    model = BIRTHS.extend("kineticLawOf birth : k - 1;")
     with pytest.warns(pj.ProppaWarning, match="cut off.*reaction 'birth'"):
-        fit = pj.infer(model, SEVEN, method="abc-rejection", eps=0, seed=1)
+        fit = pj.infer(NEGATIVE, SEVEN, method="abc-rejection", eps=0, seed=1)
     share, n = stats.gamma(2).cdf(1), fit.attrs["n_simulations"]
     assert fit.posterior["k"].min() > 1
     assert abs(fit.attrs["n_cut_off"] / n - share) < Z * np.sqrt(share * (1 - share) / n)
+
+
+@pytest.mark.parametrize("method", ["abc-rejection", "abc-mcmc"])
+def test_sifting_on_the_device_changes_no_result(monkeypatch, method):
+    def fit():
+        with pytest.warns(pj.ProppaWarning, match="cut off") as notices:
+            found = pj.infer(NEGATIVE, SEVEN, method=method, eps=2, max_events=9, seed=1)
+        return found, [str(notice.message) for notice in notices]
+
+    on_host, notices = fit()
+    monkeypatch.setattr(sifting, "on_device", lambda: True)
+    on_device, same_notices = fit()
+    assert_same_fit(on_device, on_host)
+    assert notices == same_notices
+    assert "reaction 'birth'" in notices[0]
+    assert "cap of 9 events" in notices[0]
 
 
 def test_a_model_that_always_fails_is_an_error():

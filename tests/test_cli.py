@@ -5,7 +5,9 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -178,6 +180,27 @@ def test_ctrl_c_ends_an_endless_run_and_writes_nothing(proppa):
         child.send_signal(signal.SIGINT)
         assert child.wait(60) == 130
     assert not list(Path().glob("*paths*"))
+
+
+def test_a_checkpoint_gives_the_same_fit_again_and_refuses_another(proppa):
+    first = proppa("infer births.proppa --checkpoint saved --executor xla")
+    assert first[0] == 0
+    assert proppa("infer births.proppa --checkpoint saved --executor xla") == first
+    status, _, error = proppa("infer births.proppa --checkpoint saved --executor xla --samples 500")
+    assert status == 2
+    assert "n_samples was 400, and is now 500" in error
+
+
+def test_distributed_joins_the_job_and_only_its_first_process_writes(proppa, monkeypatch):
+    initialize = mock.Mock(side_effect=[ValueError("coordinator_address should be defined."), None])
+    monkeypatch.setattr(jax.distributed, "initialize", initialize)
+    status, _, error = proppa("infer births.proppa --distributed")
+    assert status == 2
+    assert "srun" in error
+    monkeypatch.setattr(jax, "process_index", lambda: 1)
+    assert proppa("simulate births.proppa --until 1 -o paths.csv --distributed") == (0, "", "")
+    assert initialize.call_count == 2
+    assert not Path("paths.csv").exists()
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from proppa_jax.api.model import Model
 from proppa_jax.api.provenance import provenance
 from proppa_jax.formats.settings import Settings
 from proppa_jax.inference import gradient_fit, modes, nuts
+from proppa_jax.inference.journal import NO_JOURNAL, Journal
 from proppa_jax.inference.posterior import Result
 from proppa_jax.inference.progress import Bar, progress_bar
 from proppa_jax.likelihood.joint import LIKELIHOODS
@@ -23,7 +24,7 @@ from proppa_jax.network.observations import Observations
 from proppa_jax.network.printing import event_text
 from proppa_jax.simulation.failures import failure_text
 
-_N_CHAINS, _N_WARMUP, _TARGET_ACCEPT = 4, 200, 0.85
+_N_CHAINS, _N_WARMUP, _TARGET_ACCEPT, _MAX_TREE_DEPTH = 4, 200, 0.85, 10
 
 
 def fit_by_nuts(
@@ -32,31 +33,25 @@ def fit_by_nuts(
     settings: Settings,
     seed: int,
     bar: Bar,
+    journal: Journal = NO_JOURNAL,
     *,
     n_chains: int | None = None,
     n_warmup: int | None = None,
     target_accept: float | None = None,
-    max_tree_depth: int = 10,
+    max_tree_depth: int = _MAX_TREE_DEPTH,
     rtol: float | None = None,
     max_steps: int | None = None,
     tolerance: float | None = None,
     max_states: int | None = None,
 ) -> Result:
     assert settings.n_samples is not None
-    n_chains = arguments.chain_count(n_chains, settings.n_samples, _N_CHAINS)
-    tuning = nuts.Tuning(
-        n_chains=n_chains,
-        n_draws=settings.n_samples // n_chains,
-        n_warmup=arguments.optional_whole_number("n_warmup", n_warmup, 20)
-        or _N_WARMUP + 10 * len(network.priors),
-        target_accept=arguments.real_number("target_accept", target_accept or _TARGET_ACCEPT, 0.1, 0.9999),
-        max_tree_depth=arguments.whole_number("max_tree_depth", max_tree_depth),
-    )
+    tuning, adaptive = tuning_for(network, settings, n_chains, n_warmup, target_accept, max_tree_depth)
     options = {"rtol": rtol, "max_steps": max_steps, "tolerance": tolerance, "max_states": max_states}
     chosen = {name: value for name, value in options.items() if value is not None}
     likelihood = likelihood_for(network, data, settings.method, chosen)
-    adaptive = n_warmup is None and target_accept is None
-    density, found, tuning, draws = gradient_fit.sample(network, likelihood, tuning, adaptive, seed, bar)
+    density, found, tuning, draws = gradient_fit.sample(
+        network, likelihood, tuning, adaptive, seed, bar, journal
+    )
 
     n_samples, n_divergent = settings.n_samples, int(gradient_fit.unexplained_divergences(draws).sum())
     cut_off = gradient_fit.cut_off(likelihood, draws)
@@ -85,7 +80,7 @@ def fit_by_nuts(
             **({"events": "; ".join(map(event_text, network.events))} if network.events else {}),
         },
         report=(
-            f"NUTS, {n_chains} chains, {n_gradients / n_samples:.1f} gradients a draw; "
+            f"NUTS, {tuning.n_chains} chains, {n_gradients / n_samples:.1f} gradients a draw; "
             f"{draws.statistics['diverging'].sum():,} divergences."
         ),
         notices=notices,
@@ -96,6 +91,28 @@ def fit_by_nuts(
             ("chain", "draw", "observation"),
         ),
     )
+
+
+def tuning_for(
+    network: Network,
+    settings: Settings,
+    n_chains: int | None = None,
+    n_warmup: int | None = None,
+    target_accept: float | None = None,
+    max_tree_depth: int = _MAX_TREE_DEPTH,
+) -> tuple[nuts.Tuning, bool]:
+    """The tuning, and whether a fit may depart from it."""
+    assert settings.n_samples is not None
+    n_chains = arguments.chain_count(n_chains, settings.n_samples, _N_CHAINS)
+    tuning = nuts.Tuning(
+        n_chains=n_chains,
+        n_draws=settings.n_samples // n_chains,
+        n_warmup=arguments.optional_whole_number("n_warmup", n_warmup, 20)
+        or _N_WARMUP + 10 * len(network.priors),
+        target_accept=arguments.real_number("target_accept", target_accept or _TARGET_ACCEPT, 0.1, 0.9999),
+        max_tree_depth=arguments.whole_number("max_tree_depth", max_tree_depth),
+    )
+    return tuning, n_warmup is None and target_accept is None
 
 
 def map_estimate(

@@ -8,7 +8,7 @@ from proppa_jax.cli.commands import ORIGINAL_FORM, app
 from proppa_jax.cli.console import reporting
 from proppa_jax.errors import ProppaError
 
-_PLANNED = ("diagnose", "batch")
+_PLANNED = ("diagnose",)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

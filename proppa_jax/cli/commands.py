@@ -8,7 +8,8 @@ from typer import Argument, Option
 
 import proppa_jax as pj
 from proppa_jax.cli import options as opt
-from proppa_jax.cli.console import reporting, say
+from proppa_jax.cli.batch import batch
+from proppa_jax.cli.console import reporting, resumable, say
 
 ORIGINAL_FORM = "MODEL"
 
@@ -60,12 +61,17 @@ def simulate(
     max_events: opt.MaxEvents = None,
     precision: Annotated[str, Option(help="double or single.")] = "double",
     uncertainty: Annotated[str, Option(help="once a path, or imprecise: after every jump.")] = "once",
+    executor: opt.Executor = None,
+    distributed: opt.Distributed = False,
 ) -> None:
     """Simulate paths. With no -o, they are printed as CSV."""
-    from proppa_jax.cli import output
+    from proppa_jax.cli import cluster, output
 
+    cluster.join(distributed)
     output.prepare(out, [model])
-    chosen = opt.given(method=method, max_events=max_events, precision=precision, uncertainty=uncertainty)
+    chosen = opt.given(
+        method=method, max_events=max_events, precision=precision, uncertainty=uncertainty, executor=executor
+    )
     times, params = opt.grid(until, points), opt.values(values)
     output.paths(pj.simulate(pj.load(model), times, params=params, n_paths=paths, seed=seed, **chosen), out)
 
@@ -87,12 +93,16 @@ def infer(
     max_simulations: Annotated[float | None, Option(metavar="N", help="ABC's budget.")] = None,
     simulator: Annotated[str | None, Option(help="What ABC runs: ssa, tau-leap, cle or hybrid.")] = None,
     max_events: opt.MaxEvents = None,
+    checkpoint: opt.Checkpoint = None,
+    executor: opt.Executor = None,
+    distributed: opt.Distributed = False,
 ) -> None:
     """Draw from the posterior, and print its summary."""
     from proppa_jax.api.data import declared_data
     from proppa_jax.api.infer import fit
-    from proppa_jax.cli import output
+    from proppa_jax.cli import cluster, output
 
+    cluster.join(distributed)
     loaded = pj.load(model)
     output.prepare(out, [model, *(data or []), *loaded.settings.data, *loaded.settings.snapshots])
     layout = opt.given(
@@ -100,9 +110,18 @@ def infer(
     )
     tables = declared_data(loaded, data, **layout)
     chosen = opt.given(
-        eps=opt.threshold(eps), max_simulations=max_simulations, simulator=simulator, max_events=max_events
+        eps=opt.threshold(eps),
+        max_simulations=max_simulations,
+        simulator=simulator,
+        max_events=max_events,
+        executor=executor,
     )
-    output.posterior(fit(loaded, tables, method, samples, seed, True, chosen), out, list(loaded.priors))
+    with resumable(checkpoint):
+        fitted = fit(loaded, tables, method, samples, seed, True, chosen, checkpoint)
+        output.posterior(fitted, out, list(loaded.priors))
+
+
+app.command("batch")(batch)
 
 
 @app.command("predict")
@@ -117,13 +136,18 @@ def predict(
     seed: opt.Seed = None,
     out: opt.Output = None,
     max_events: opt.MaxEvents = None,
+    executor: opt.Executor = None,
+    distributed: opt.Distributed = False,
 ) -> None:
     """Simulate a path from time 0 for each draw of a fit."""
-    from proppa_jax.cli import output
+    from proppa_jax.cli import cluster, output
     from proppa_jax.formats.results import read_draws
 
+    cluster.join(distributed)
     output.prepare(out, [model, fit])
-    chosen = opt.given(params=opt.values(values), n_paths=paths, seed=seed, max_events=max_events)
+    chosen = opt.given(
+        params=opt.values(values), n_paths=paths, seed=seed, max_events=max_events, executor=executor
+    )
     output.paths(pj.predict(pj.load(model), read_draws(fit), opt.grid(until, points), **chosen), out)
 
 

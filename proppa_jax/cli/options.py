@@ -22,6 +22,13 @@ MoleculesPerUnit = Annotated[
 ]
 PathsFromDraws = Annotated[int | None, Option(min=1, help="By default, one for each draw.")]
 MaxEvents = Annotated[int | None, Option(help="A path that needs more events fails.")]
+Checkpoint = Annotated[
+    Path | None, Option(metavar="DIR", help="Save the run's state in this folder, and resume from it.")
+]
+Executor = Annotated[str | None, Option(help="What runs the paths: auto, vector, fused or xla.")]
+Distributed = Annotated[
+    bool, Option("--distributed", help="Share the work among the processes of a Slurm or MPI job.")
+]
 DataFiles = Annotated[
     list[Path] | None, Option("--data", help="In place of the observe lines. May be repeated.")
 ]

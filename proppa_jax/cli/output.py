@@ -7,6 +7,7 @@ from pathlib import Path
 import xarray as xr
 
 from proppa_jax.api.summary import summary
+from proppa_jax.cli.cluster import first_process_only
 from proppa_jax.cli.console import FAILED, say
 from proppa_jax.formats import results
 
@@ -18,6 +19,7 @@ def prepare(out: Path | None, inputs: Iterable[Path], any_extension: bool = Fals
     results.check_not_input(out, inputs)
 
 
+@first_process_only
 def paths(simulated: xr.Dataset, out: Path | None) -> None:
     if out is None:
         results.paths_table(simulated).to_csv(sys.stdout)
@@ -39,6 +41,7 @@ def moments(solved: xr.Dataset, out: Path | None) -> None:
         sys.exit(FAILED)
 
 
+@first_process_only
 def posterior(fit: xr.DataTree, out: Path | None, uncertain: list[str]) -> None:
     sizes = fit["posterior"].sizes
     print(f"{fit.attrs['method']}: {sizes['chain'] * sizes['draw']:,} draws, seed {fit.attrs['seed']}.")

@@ -4,10 +4,10 @@ A tree holds None, booleans, numbers, strings, arrays, lists, tuples, dicts with
 dataclasses and named tuples that are `storable`. Each comes back as it went in, but on the host.
 """
 
-import dataclasses
 import json
 import math
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any, TypeVar
 
 import numpy as np
@@ -31,7 +31,7 @@ def to_bytes(tree: Any) -> bytes:
         if node is None or type(node) in (bool, int, float, str):
             return node
         if _RECORDS.get(type(node).__name__) is type(node):
-            names = getattr(node, "_fields", None) or [field.name for field in dataclasses.fields(node)]
+            names = _field_names(node)
             return ["record", type(node).__name__, {name: entry(getattr(node, name)) for name in names}]
         if isinstance(node, Mapping) and all(isinstance(key, str) for key in node):
             return ["dict", {key: entry(value) for key, value in node.items()}]
@@ -51,8 +51,8 @@ def from_bytes(content: bytes) -> Any:
 
     def node(entry: Any) -> Any:
         match entry:
-            case ["record", name, fields]:
-                return _RECORDS[name](**{field: node(value) for field, value in fields.items()})
+            case ["record", name, members]:
+                return _RECORDS[name](**{field: node(value) for field, value in members.items()})
             case ["dict", items]:
                 return {key: node(value) for key, value in items.items()}
             case ["list" | "tuple" as kind, *items]:
@@ -63,3 +63,7 @@ def from_bytes(content: bytes) -> Any:
         return entry
 
     return node(json.loads(index))
+
+
+def _field_names(record: Any) -> list[str]:
+    return list(record._fields) if hasattr(record, "_fields") else [field.name for field in fields(record)]

@@ -24,10 +24,10 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from proppa_jax.errors import ProppaError
+from proppa_jax.errors import ProppaError, notify
 from proppa_jax.executors.devices import agreed
 from proppa_jax.formats import checkpoints, trees
-from proppa_jax.inference.fingerprints import differences
+from proppa_jax.inference.fingerprints import differences, incomparable
 
 # A kill loses a tenth of an attempt's work, within these bounds in seconds.
 _LOSS, _SHORTEST_WAIT, _LONGEST_WAIT = 0.1, 0.2, 60.0
@@ -56,6 +56,8 @@ class Checkpoint:
         self._kept = state
         if self._failure:
             raise self._failure
+        if self.stop_asked:  # in another thread, or a finaliser swallowed the first
+            raise KeyboardInterrupt
 
     def save(self, state: Any) -> None:
         """Write the state now."""
@@ -130,13 +132,13 @@ def open_checkpoint(
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise ProppaError(f"checkpoint must be the path of a folder; found {folder!r}.")
     path = Path(folder).expanduser()
-    with _stopping_on_sigterm(), ExitStack() as stack:
+    with ExitStack() as stack:
         stored = _stored(path, stack) or {**header, "state": None}
         if seed_is_fresh:
             header["seed"] = stored["seed"]
         _check_same(path, stored, header)
         checkpoint = Checkpoint(None if jax.process_index() else path.absolute(), header, stored["state"])
-        with checkpoint._saving():
+        with _stopping_on_signals(checkpoint), checkpoint._saving():
             yield checkpoint
 
 
@@ -178,25 +180,34 @@ def _check_same(folder: Path, stored: Mapping[str, Any], header: Mapping[str, An
         raise ProppaError(
             f"The checkpoint in {folder} belongs to another run: {found}. {checkpoints.START_AFRESH}"
         )
+    for name in incomparable(before, now):
+        notify(f"The checkpoint is from other versions or devices, so {name} is taken to be unchanged.")
 
 
 @contextmanager
-def _stopping_on_sigterm() -> Iterator[None]:
+def _stopping_on_signals(checkpoint: Checkpoint) -> Iterator[None]:
     """SIGTERM unwinds the job as Ctrl-C does, and then goes on to whatever would have received it."""
-    earlier, received = signal.getsignal(signal.SIGTERM), list[int]()
-    if threading.current_thread() is not threading.main_thread() or earlier in (None, signal.SIG_IGN):
-        yield
-        return
+    received, earlier = set[int](), {}
 
     def stop(number: int, _: Any) -> None:
-        received.append(number)
-        if len(received) == 1:  # a second must not break off the save
+        # While the last save is written, only a repeated Ctrl-C breaks it off.
+        breaks_off = not checkpoint.stop_asked or (number == signal.SIGINT and number in received)
+        checkpoint.stop_asked = True
+        received.add(number)
+        if breaks_off:
             raise KeyboardInterrupt
 
-    signal.signal(signal.SIGTERM, stop)
     try:
+        if threading.current_thread() is threading.main_thread():
+            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                earlier[signal.SIGINT] = signal.signal(signal.SIGINT, stop)
+            if signal.getsignal(signal.SIGTERM) not in (None, signal.SIG_IGN):
+                earlier[signal.SIGTERM] = signal.signal(signal.SIGTERM, stop)
         yield
     finally:
-        signal.signal(signal.SIGTERM, earlier)
-        if received:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+        if signal.SIGTERM in received:
             signal.raise_signal(signal.SIGTERM)
+    if received:
+        raise KeyboardInterrupt

@@ -4,9 +4,9 @@ Stored checkpoints hold these names and texts, so neither may change. A part tha
 has no entry, which lets a later release add parts.
 """
 
-import dataclasses
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from importlib.metadata import version
 from typing import Any
 
 import jax
@@ -14,11 +14,12 @@ import numpy as np
 import sympy
 from numpyro.distributions import Distribution
 
+from proppa_jax.network import priors
 from proppa_jax.network.functions import Table
-from proppa_jax.network.network import Network
+from proppa_jax.network.network import Network, Random
 from proppa_jax.network.observations import Observations
 
-_DIGEST = "#"
+_DIGEST, _UNDER = "#", "@"
 _MOST_NAMED = 6
 
 
@@ -52,12 +53,9 @@ def of_model(network: Network) -> dict[str, str]:
     return of_values(parts)
 
 
-def of_data(data: Iterable[Observations], name: str = "the data") -> dict[str, str]:
-    tables = [
-        (each.columns, each.labels, each.n_rows, each.times, each.values, each.starts, each.constants)
-        for each in data
-    ]
-    return {name: digest([tables, [each.snapshots for each in data]])}
+def of_data(data: Iterable[Observations], name: str = "the data set") -> dict[str, str]:
+    fields = ("columns", "labels", "n_rows", "times", "values", "starts", "constants", "snapshots")
+    return {name: digest([[getattr(part, field) for field in fields] for part in data])}
 
 
 def of_values(values: Mapping[str, Any]) -> dict[str, str]:
@@ -67,6 +65,19 @@ def of_values(values: Mapping[str, Any]) -> dict[str, str]:
         for name, value in values.items()
         if value is not None
     }
+
+
+def of_function(function: Callable[..., Any], *arguments: Any) -> str:
+    """What a JAX function computes, with the variables that it reads. It holds within one version."""
+    traced = jax.make_jaxpr(lambda *given: function(*given))(*arguments)  # afresh, past JAX's cache
+    versions = [*map(version, ("jax", "numpyro", "proppa_jax")), jax.default_backend()]
+    return f"{_of_jaxpr(traced)}{_UNDER}{' '.join(versions)}"
+
+
+def incomparable(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """The functions that were traced under other versions."""
+    shared = (name for name in now if name in before and now[name].startswith(_DIGEST))
+    return [name for name in shared if before[name].partition(_UNDER)[2] != now[name].partition(_UNDER)[2]]
 
 
 def digest(value: Any) -> str:
@@ -82,7 +93,8 @@ def differences(before: Mapping[str, str], now: Mapping[str, str]) -> str:
             return f"{name} was {old}, and is now {new}"
         return f"{name} {'is new' if name not in before else 'has changed' if name in now else 'is gone'}"
 
-    names = [name for name in {**now, **before} if before.get(name) != now.get(name)]
+    skipped = incomparable(before, now)
+    names = [name for name in {**now, **before} if before.get(name) != now.get(name) and name not in skipped]
     others = [f"and {len(names) - _MOST_NAMED:,} more"] * (len(names) > _MOST_NAMED)
     return "; ".join([*map(clause, names[:_MOST_NAMED]), *others])
 
@@ -108,11 +120,15 @@ def _canonical(value: Any) -> str:
             return _call("map", sorted(_canonical(item) for item in value.items()))
         case list() | tuple():
             return _call("", value)
-        case np.ndarray() | jax.Array():
-            return _of_array(np.asarray(value))
-    if dataclasses.is_dataclass(value):
-        return _call("", [getattr(value, field.name) for field in dataclasses.fields(value)])
-    return repr(value)
+        case jax.Array() if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            return _canonical(jax.random.key_data(value))
+        case Random():
+            return _call(value.family, value.arguments)
+    return (
+        _of_array(np.asarray(value))
+        if hasattr(value, "shape") and hasattr(value, "__array__")
+        else repr(value)
+    )
 
 
 def _call(name: str, arguments: Iterable[Any]) -> str:
@@ -126,5 +142,34 @@ def _of_array(array: np.ndarray) -> str:
     return f"{array.shape}{hashlib.sha256(numbers.tobytes()).hexdigest()}"
 
 
-def _of_distribution(distribution: Distribution) -> str:
-    return _call(type(distribution).__name__, jax.tree.leaves(distribution))
+def _of_distribution(prior: Distribution) -> str:
+    """As a model would write it, if it can. What NumPyro derives from the arguments may round otherwise."""
+    base = priors.untruncated(prior)
+    written = priors.family_and_arguments(base) or (type(base).__name__, jax.tree.leaves(base))
+    return _call("prior", [*written, *(priors.bounds(prior) if base is not prior else ())])
+
+
+def _of_jaxpr(closed: Any) -> str:
+    """Each value is named for how it was computed, so unused statements and their order do not count."""
+    jaxpr = getattr(closed, "jaxpr", closed)
+    names = {var: f"input {place}" for place, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+    names |= {
+        var: digest(const) for var, const in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=False)
+    }
+
+    def name(atom: Any) -> str:
+        return _canonical(np.asarray(atom.val)) if hasattr(atom, "val") else names[atom]
+
+    def setting(value: Any) -> Any:
+        if hasattr(value, "eqns"):
+            return _of_jaxpr(value)
+        if isinstance(value, tuple | list):
+            return list(map(setting, value))
+        # Names and other objects differ from process to process.
+        return value if isinstance(value, int | float | np.number | np.ndarray | np.dtype) else None
+
+    for equation in jaxpr.eqns:
+        settings = {key: setting(value) for key, value in equation.params.items()}
+        step = digest([equation.primitive.name, settings, list(map(name, equation.invars))])
+        names |= {var: f"{step} {place}" for place, var in enumerate(equation.outvars)}
+    return digest(list(map(name, jaxpr.outvars)))

@@ -1,30 +1,35 @@
 """A fit on a differentiable likelihood: find the modes, size any truncation, sample, and check."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import count
+from typing import Any
 
 import numpy as np
 
 from proppa_jax.errors import ProppaError, RunError
 from proppa_jax.inference import nuts
 from proppa_jax.inference.density import Density
+from proppa_jax.inference.journal import NO_JOURNAL, CarriedGenerator, Journal
 from proppa_jax.inference.modes import Mode, descend, distinct_modes, find_modes
 from proppa_jax.inference.posterior import per_draw, summarise
 from proppa_jax.inference.progress import Bar
+from proppa_jax.inference.replay import remembered
 from proppa_jax.inference.space import ParameterSpace
 from proppa_jax.inference.walls import confined
 from proppa_jax.likelihood.joint import JointLikelihood
+from proppa_jax.network import priors
 from proppa_jax.network.network import Network
 from proppa_jax.simulation.failures import failure_text
 
 MOST_DIVERGENCES = 0.01
 # A truncation is first sized for this many standard deviations around each mode.
 _REACH = 4
-_SHORT_WARMUP, _GAUSSIAN_TRIALS = 60, 32
+_SHORT_WARMUP, GAUSSIAN_TRIALS, GAUSSIAN_ERROR = 60, 32, 0.5
 _DOUBTFUL_R_HAT = 1.05
-_FEWEST_DRAWS_TO_JUDGE = 50
+FEWEST_DRAWS_TO_JUDGE = 50
 
 
 @lru_cache(maxsize=8)
@@ -39,45 +44,87 @@ def density_for(network: Network, likelihood: JointLikelihood) -> Density:
 
 
 def located(
-    network: Network, likelihood: JointLikelihood, rng: np.random.Generator, bar: Bar
+    network: Network,
+    likelihood: JointLikelihood,
+    rng: np.random.Generator,
+    bar: Bar,
+    journal: Journal = NO_JOURNAL,
 ) -> tuple[Density, list[Mode]]:
     """The modes, and a density whose truncation serves their surroundings."""
     density = density_for(network, likelihood)
-    modes = find_modes(density, rng, bar)
+    modes = _search(journal, "modes", find_modes, density, rng, bar)
     if not modes:
         raise _no_density(density, rng)
-    while likelihood.is_truncated and (
-        larger := density.likelihood.grown(density.params(_surroundings(density, modes)))
-    ):
+    for size in count(1) if likelihood.is_truncated else ():
+        around = _search(journal, f"surroundings {size}", _surroundings, density, modes)
+        if not (larger := density.likelihood.grown(density.params(around))):
+            break
         bar.stage("Growing the state space")
         density = density_for(network, larger)
-        ends = [descend(density, mode.position)[::-1] for mode in modes]
-        modes = distinct_modes(density, ends, density.prior_positions(rng, 256).std(axis=0))
+        modes = _search(journal, f"modes {size}", _followed, density, modes, rng)
     return density, modes
 
 
 def sample(
-    network: Network, likelihood: JointLikelihood, tuning: nuts.Tuning, adaptive: bool, seed: int, bar: Bar
+    network: Network,
+    likelihood: JointLikelihood,
+    tuning: nuts.Tuning,
+    adaptive: bool,
+    seed: int,
+    bar: Bar,
+    journal: Journal = NO_JOURNAL,
 ) -> tuple[Density, list[Mode], nuts.Tuning, nuts.Draw]:
     """If `adaptive`, a run that diverges or does not mix is repeated once, with more care."""
     rng = np.random.default_rng(seed)
-    density, modes = located(network, likelihood, rng, bar)
-    if (narrowed := confined(network, density, modes)) is not network:
-        network = narrowed
-        density, modes = located(network, density.likelihood, rng, bar)
-    careful = replace(tuning, n_warmup=2 * tuning.n_warmup, target_accept=0.97, thinning=3)
-    if adaptive and len(modes) == 1 and _is_nearly_gaussian(density, modes[0], rng):
-        tuning = replace(tuning, n_warmup=_SHORT_WARMUP, adapts_metric=False)
+    journal = journal.carrying(CarriedGenerator(rng))
+    density, modes = located(network, likelihood, rng, bar, journal.part("search"))
+    if walls := _search(journal, "walls", _walls, density, network, modes):
+        narrowed = {name: priors.truncated(network.priors[name], *ends) for name, ends in walls.items()}
+        network = replace(network, priors={**network.priors, **narrowed})
+        density, modes = located(network, density.likelihood, rng, bar, journal.part("confined search"))
+    second = careful(tuning)
+    if (
+        adaptive
+        and len(modes) == 1
+        and _search(journal, "shape", _is_nearly_gaussian, density, modes[0], rng)
+    ):
+        tuning = brief(tuning)
+
+    def grown(positions: np.ndarray) -> Density | None:
+        larger = density.likelihood.grown(density.params(positions))
+        return density_for(network, larger) if larger else None
+
+    # A state space is not stored, but built again from the points that it grew to serve.
+    rounds = journal.part("rounds")
+    tuning, adaptive, served = rounds.recall((tuning, adaptive, []))
+    for positions in served:
+        density = grown(positions) or density
     while True:
-        draws = nuts.sample(density, modes, tuning, rng, bar)
+        draws = rounds.once("draws", partial(nuts.sample, density, modes, tuning, rng, bar))
         # With a finite density, a failure can only be a truncation that is too small.
         unserved = draws.position[draws.at.failure > 0]
-        if len(unserved) and (larger := density.likelihood.grown(density.params(unserved))):
-            density = density_for(network, larger)
+        if len(unserved) and (larger := grown(unserved)):
+            density, served = larger, [*served, unserved]
         elif adaptive and _is_doubtful(draws):
-            tuning, adaptive = careful, False
+            tuning, adaptive = second, False
         else:
             return density, modes, tuning, draws
+        rounds.keep((tuning, adaptive, served))
+
+
+def careful(tuning: nuts.Tuning) -> nuts.Tuning:
+    return replace(tuning, n_warmup=2 * tuning.n_warmup, target_accept=0.97, thinning=3)
+
+
+def brief(tuning: nuts.Tuning) -> nuts.Tuning:
+    """For a posterior that is nearly Gaussian."""
+    return replace(tuning, n_warmup=_SHORT_WARMUP, adapts_metric=False)
+
+
+def is_doubtful(r_hat: Any, efficiency: Any, divergent_share: float) -> bool:
+    """From each parameter's R-hat and its effective samples per draw."""
+    unmixed = not np.all(r_hat < _DOUBTFUL_R_HAT)
+    return bool(unmixed or np.any(efficiency < 0.1) or divergent_share > MOST_DIVERGENCES / 2)
 
 
 def cut_off(likelihood: JointLikelihood, draws: nuts.Draw) -> Counter[str]:
@@ -90,21 +137,39 @@ def unexplained_divergences(draws: nuts.Draw) -> np.ndarray:
     return draws.statistics["diverging"] & (draws.statistics["failure"] == 0)
 
 
+def _search(journal: Journal, name: str, search: Callable[..., Any], density: Density, *given: Any) -> Any:
+    """A stage that evaluates the density from the host."""
+    return journal.once(name, lambda part: search(remembered(density, part), *given))
+
+
+def _followed(density: Density, modes: Sequence[Mode], rng: np.random.Generator) -> list[Mode]:
+    """Where the modes of a smaller truncation lie under this one."""
+    ends = [descend(density, mode.position)[::-1] for mode in modes]
+    return distinct_modes(density, ends, density.prior_positions(rng, 256).std(axis=0))
+
+
+def _walls(density: Density, network: Network, modes: Sequence[Mode]) -> dict[str, tuple[float, float]]:
+    """The new ends of each prior that is confined."""
+    narrowed = confined(network, density, modes).priors
+    return {
+        name: priors.bounds(prior) for name, prior in narrowed.items() if prior is not network.priors[name]
+    }
+
+
 def _is_nearly_gaussian(density: Density, mode: Mode, rng: np.random.Generator) -> bool:
     """If so, a warm-up could not improve on the Laplace approximation's shape."""
-    offsets = rng.normal(size=(_GAUSSIAN_TRIALS, density.size))
+    offsets = rng.normal(size=(GAUSSIAN_TRIALS, density.size))
     errors = np.array([density(mode.position + mode.spread @ z).energy - z @ z / 2 for z in offsets])
-    return bool(np.isfinite(errors).all() and errors.std() < 0.5)
+    return bool(np.isfinite(errors).all() and errors.std() < GAUSSIAN_ERROR)
 
 
 def _is_doubtful(draws: nuts.Draw) -> bool:
     n_chains, n_draws, size = draws.position.shape
-    if n_draws < _FEWEST_DRAWS_TO_JUDGE:
+    if n_draws < FEWEST_DRAWS_TO_JUDGE:
         return False
     table = summarise(per_draw({str(axis): draws.position[..., axis] for axis in range(size)}))
-    unmixed = n_chains > 1 and not (table["r_hat"] < _DOUBTFUL_R_HAT).all()
-    slow = table["ess"].min() < 0.1 * n_chains * n_draws
-    return bool(unmixed or slow or unexplained_divergences(draws).mean() > MOST_DIVERGENCES / 2)
+    efficiency = table["ess"] / (n_chains * n_draws)
+    return is_doubtful(table.get("r_hat", 1.0), efficiency, unexplained_divergences(draws).mean())
 
 
 def _surroundings(density: Density, modes: Sequence[Mode]) -> list[np.ndarray]:
@@ -128,7 +193,11 @@ def _no_density(density: Density, rng: np.random.Generator) -> ProppaError:
     reasons = Counter(
         likelihood.failures[code - 1] if code else "had no finite value or gradient" for code in codes
     )
-    return RunError(
-        f"No parameters were found under which the data are possible. Of {len(positions)} evaluations from "
+    return RunError(no_density_text(reasons))
+
+
+def no_density_text(reasons: Counter[str]) -> str:
+    return (
+        f"No parameters were found under which the data are possible. Of {reasons.total()} evaluations from "
         f"the prior, {failure_text(reasons)}."
     )

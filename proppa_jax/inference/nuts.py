@@ -17,13 +17,19 @@ import numpy as np
 from numpyro.infer.hmc_util import IntegratorState, build_tree, euclidean_kinetic_energy, warmup_adapter
 
 from proppa_jax.executors.host import Compiled, interruptibly
+from proppa_jax.formats.trees import storable
 from proppa_jax.inference.density import Density, Evaluation
+from proppa_jax.inference.journal import NO_JOURNAL, CarriedGenerator, Journal, Rows
 from proppa_jax.inference.modes import Mode
 from proppa_jax.inference.progress import Bar
 
 _JUMP_DEGREES_OF_FREEDOM = 5
 
+storable(Evaluation)
+storable(Mode)
 
+
+@storable
 @dataclass(frozen=True)
 class Tuning:
     n_chains: int
@@ -35,6 +41,7 @@ class Tuning:
     adapts_metric: bool = True
 
 
+@storable
 class Draw(NamedTuple):
     position: Any
     at: Evaluation
@@ -105,7 +112,12 @@ _kernel_for = lru_cache(maxsize=8)(_Kernel)
 
 
 def sample(
-    density: Density, modes: Sequence[Mode], tuning: Tuning, rng: np.random.Generator, bar: Bar
+    density: Density,
+    modes: Sequence[Mode],
+    tuning: Tuning,
+    rng: np.random.Generator,
+    bar: Bar,
+    journal: Journal = NO_JOURNAL,
 ) -> Draw:
     """Draws as one tree of arrays with axes (chain, draw)."""
     kernel = _kernel_for(
@@ -114,25 +126,40 @@ def sample(
     centre, spread = modes[0].position, modes[0].spread
     n_iterations = tuning.n_warmup + tuning.n_draws * tuning.thinning
     streams, done, stop = rng.spawn(tuning.n_chains), np.zeros(tuning.n_chains), threading.Event()
-    starts = [_State(*_start(density, modes[0], stream), kernel.first_adaptation) for stream in streams]
+    structure = jax.tree.structure(_State(0, Evaluation(0, 0, 0, 0), kernel.first_adaptation))
+    parts = [
+        journal.part(f"chain {chain}").carrying(CarriedGenerator(stream))
+        for chain, stream in enumerate(streams)
+    ]
+
+    def begin(stream: np.random.Generator) -> tuple[Any, ...]:
+        """A chain's leaves of state, seeds, number of iterations so far, and draws."""
+        state = _State(*_start(density, modes[0], stream), kernel.first_adaptation)
+        return jax.tree.leaves(state), stream.integers(2**63, size=n_iterations), 0, None
+
+    starts = [part.recall() or begin(stream) for part, stream in zip(parts, streams, strict=True)]
+    done[:] = [start[2] for start in starts]
     bar.stage("Compiling")
-    step = kernel.step.for_arguments(starts[0], np.int64(0), np.int64(0), centre, spread)
+    example = jax.tree.unflatten(structure, starts[0][0])
+    step = kernel.step.for_arguments(example, np.int64(0), np.int64(0), centre, spread)
 
     def run(chain: int) -> Draw:
-        state, stream, draws = starts[chain], streams[chain], []
-        for index, seed in enumerate(stream.integers(2**63, size=n_iterations)):
+        leaves, seeds, first, so_far = starts[chain]
+        state, stream, draws = jax.tree.unflatten(structure, leaves), streams[chain], Rows(so_far)
+        for index in range(first, n_iterations):
             if stop.is_set():
                 break
             sampling = index >= tuning.n_warmup
             if sampling and len(modes) > 1 and (jumped := _jump(density, modes, state, stream)):
                 state = state._replace(whitened=np.linalg.solve(spread, jumped[0] - centre), at=jumped[1])
-            state, statistics = step(state, np.int64(index), seed, centre, spread)
+            state, statistics = step(state, np.int64(index), seeds[index], centre, spread)
             position = centre + spread @ np.asarray(state.whitened)
             if sampling and (n_iterations - 1 - index) % tuning.thinning == 0:
-                draws.append(jax.tree.map(np.array, Draw(position, state.at, statistics)))
+                draws.append(Draw(position, state.at, statistics))
+            parts[chain].keep((jax.tree.leaves(state), seeds, index + 1, draws.filled))
             done[chain] = index
             bar.update(done.mean() / n_iterations, "" if sampling else "warming up")
-        return _stacked(draws)
+        return draws.filled
 
     bar.stage(f"{tuning.n_chains} chains")
     try:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import jax
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
@@ -20,7 +21,7 @@ class Bar:
 
 @contextmanager
 def progress_bar(shown: bool) -> Iterator[Bar]:
-    """Nothing is drawn where the output is a file or a pipe."""
+    """Nothing is drawn where the output is a file or a pipe, or by any process of a job but the first."""
     console = Console(stderr=True)
     columns = (
         TextColumn("{task.description}", markup=False),
@@ -29,6 +30,6 @@ def progress_bar(shown: bool) -> Iterator[Bar]:
         TextColumn("{task.fields[detail]}", markup=False),
         TimeElapsedColumn(),
     )
-    visible = shown and (console.is_terminal or console.is_jupyter)
+    visible = shown and (console.is_terminal or console.is_jupyter) and jax.process_index() == 0
     with Progress(*columns, console=console, transient=True, disable=not visible) as progress:
         yield Bar(progress)

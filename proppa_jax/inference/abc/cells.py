@@ -20,17 +20,23 @@ from proppa_jax.simulation.sampler import Options, PathSampler
 _CHUNK = 256
 
 
+def cell_groups(data: Observations) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+    """The series and row of each cell, and the cells' places in groups (table, cell) of one length."""
+    series, rows = np.nonzero(~np.isnan(data.values).all(axis=2))
+    times = data.times[series, rows]
+    firsts = np.flatnonzero((np.diff(series, prepend=-1) != 0) | (np.diff(times, prepend=-1) != 0))
+    sizes = np.diff(firsts, append=len(times))
+    return series, rows, [firsts[sizes == size, None] + np.arange(size) for size in np.unique(sizes)]
+
+
 class CellTables:
     """A table (cell, column) for each time and set of constants. Cells with nothing observed are left out."""
 
     def __init__(self, network: Network, data: Observations, options: Options) -> None:
         self._network = network
         self._sampler = PathSampler(network, Recorder(network, (), data.columns), options)
-        series, rows = np.nonzero(~np.isnan(data.values).all(axis=2))
+        series, rows, self._groups = cell_groups(data)
         times, self._values = data.times[series, rows], data.values[series, rows]
-        firsts = np.flatnonzero((np.diff(series, prepend=-1) != 0) | (np.diff(times, prepend=-1) != 0))
-        sizes = np.diff(firsts, append=len(times))
-        self._groups = [firsts[sizes == size, None] + np.arange(size) for size in np.unique(sizes)]
         self.data = [self._values[cells] for cells in self._groups]
 
         n_chunks = -(-len(times) // _CHUNK)

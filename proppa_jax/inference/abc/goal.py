@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from proppa_jax.formats.trees import storable
 from proppa_jax.inference.abc.trials import Particles
 
 
@@ -24,6 +25,7 @@ class Goal:
         return max(self.eps or 0.0, float(np.finfo(np.float64).tiny))
 
 
+@storable
 @dataclass(frozen=True)
 class Sample:
     """Equally weighted draws. Repeats lie side by side, where estimates of the ESS can see them."""

@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from proppa_jax.executors.maths import log_of_normal
+from proppa_jax.formats.trees import storable
 from proppa_jax.inference.space import Space
 from proppa_jax.simulation.generator import scramble, seeded
 
@@ -24,6 +25,7 @@ _BANDWIDTH = 0.55
 _NEGLIGIBLE = 30.0
 
 
+@storable
 class Mixture(NamedTuple):
     """The prior, mixed with Student kernels (4 degrees of freedom) around members of a population."""
 

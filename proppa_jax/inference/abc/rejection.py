@@ -4,25 +4,26 @@ import numpy as np
 
 from proppa_jax.inference.abc.goal import REACHED, Goal, Sample, out_of_budget
 from proppa_jax.inference.abc.trials import Particles, Prior, Trials
+from proppa_jax.inference.journal import Journal
 
 
-def sample(trials: Trials, goal: Goal) -> Sample:
+def sample(trials: Trials, goal: Goal, journal: Journal) -> Sample:
     """The closest draws so far are kept too, as the answer where `eps` is absent or out of reach."""
     n, spent = goal.n_samples, trials.n_simulations
     n_planned = (
         trials.remaining if goal.eps is not None else min(trials.remaining, round(n / goal.min_acceptance))
     )
     trials.bar.stage("Rejection")
-    kept: list[Particles] = []
-    bar, n_tried, n_passed = np.inf, 0, 0
+    kept, bar, n_tried, n_passed = journal.recall(([], np.inf, 0, 0))
     while n_passed < n and n_tried < n_planned:
         still_needed = 1.1 * (n - n_passed) * max(n_tried, 1) / max(n_passed, 1)
-        batch = trials.run(Prior(), min(n_planned - n_tried, still_needed + 16), bar)
-        kept.append(batch[batch.distances < bar])
+        batch, _ = trials.run(Prior(), min(n_planned - n_tried, still_needed + 16), bar)
+        kept = [*kept, batch]
         n_tried, n_passed = trials.n_simulations - spent, n_passed + (batch.distances < goal.threshold).sum()
         if n_passed < n and (sum(part.size for part in kept) >= 1.5 * n or len(kept) > 256):
             kept = [_closest(Particles.joined(kept), n)]
             bar = kept[0].distances.max() if kept[0].size == n else bar
+        journal.keep((kept, bar, n_tried, n_passed))
         trials.report(max(n_passed / n, n_tried / n_planned))
 
     pool = Particles.joined(kept)

@@ -12,9 +12,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from proppa_jax.formats.trees import storable
 from proppa_jax.inference.abc.goal import REACHED, Goal, Sample, out_of_budget
 from proppa_jax.inference.abc.proposals import N_CENTRES, Mixture, spread_of
 from proppa_jax.inference.abc.trials import Particles, Prior, Trials
+from proppa_jax.inference.journal import Journal, Rows
 from proppa_jax.inference.space import Space
 
 # A generation that holds this many particles for each effective one has collapsed.
@@ -24,6 +26,7 @@ _BLOCK = 1024
 _ROUNDING = 1e-3
 
 
+@storable
 @dataclass(frozen=True)
 class Population:
     threshold: float
@@ -45,20 +48,22 @@ class Population:
         return self.particles.size / self.n_simulations
 
 
-def sample(trials: Trials, goal: Goal) -> Sample:
-    population, stopped, thresholds = descend(trials, goal)
+def sample(trials: Trials, goal: Goal, journal: Journal) -> Sample:
+    population, stopped, thresholds = journal.once("descent", partial(descend, trials, goal))
     trials.bar.stage("Final population")
-    population = _grow(trials, population, goal.n_samples)
+    population = _grow(trials, population, goal.n_samples, journal.part("final"))
     return resampled(trials, goal, population, stopped, thresholds)
 
 
-def descend(trials: Trials, goal: Goal) -> tuple[Population, str, list[float]]:
+def descend(trials: Trials, goal: Goal, journal: Journal) -> tuple[Population, str, list[float]]:
     """The last good population, why it is the last, and the thresholds on the way."""
-    trials.bar.stage("Sampling the prior")
-    population = _grow(trials, _empty(trials, np.inf, Prior()), goal.n_particles)
-    if not population.particles.size:
-        raise trials.failure()
-    thresholds: list[float] = []
+    population, thresholds = journal.recall((None, []))
+    if population is None:
+        trials.bar.stage("Sampling the prior")
+        population = _grow(trials, _empty(trials, np.inf, Prior()), goal.n_particles, journal.part("prior"))
+        if not population.particles.size:
+            raise trials.failure()
+        journal.keep((population, thresholds))
     while not (stopped := _reason_to_stop(trials, goal, population)):
         threshold = max(goal.threshold, _next_threshold(population))
         trials.bar.stage(f"Generation {len(thresholds) + 1}, threshold {threshold:.4g}")
@@ -69,11 +74,11 @@ def descend(trials: Trials, goal: Goal) -> tuple[Population, str, list[float]]:
             if goal.eps is not None
             else min(4 * goal.n_particles / goal.min_acceptance, trials.remaining / 2)
         )
-        candidate = _grow(trials, start, goal.n_particles / 2, allowance)
+        candidate = _grow(trials, start, goal.n_particles / 2, journal.part("generation"), allowance)
         if candidate.ess < goal.n_particles / 2:
             return population, _reason_for_shortfall(trials, goal, candidate), thresholds
-        population = candidate
-        thresholds.append(threshold)
+        population, thresholds = candidate, [*thresholds, threshold]
+        journal.keep((population, thresholds))
     return population, stopped, thresholds
 
 
@@ -157,36 +162,38 @@ def _empty(trials: Trials, threshold: float, proposal: Any) -> Population:
     return Population(threshold, proposal, none, np.empty(0), 0)
 
 
-def _grow(trials: Trials, population: Population, wanted_ess: float, allowance: float = np.inf) -> Population:
+def _grow(
+    trials: Trials, population: Population, wanted_ess: float, journal: Journal, allowance: float = np.inf
+) -> Population:
     """Add particles from the same proposal until the population is worth `wanted_ess` independent draws."""
-    parts, log_weights = [population.particles], [population.log_weights]
-    n_tried, n_kept, ess = population.n_simulations, population.particles.size, population.ess
-    moments = np.array([np.logaddexp.reduce(power * population.log_weights) for power in (1, 2)])
+    moments = _log_moments(population.log_weights)
+    population, moments, ess = journal.recall((population, moments, population.ess))
+    kept, n_tried = Rows((population.particles, population.log_weights)), population.n_simulations
     while (
         ess < wanted_ess + _ROUNDING
         and trials.remaining
         and n_tried < allowance
-        and n_kept < _COLLAPSE * wanted_ess
+        and kept.size < _COLLAPSE * wanted_ess
     ):
         still_needed = 1.05 * (wanted_ess - ess) * max(n_tried, 1) / max(ess, 1)
-        batch = trials.run(
+        passed, n = trials.run(
             population.proposal, min(still_needed + 16, allowance - n_tried), population.threshold
         )
-        n_tried += batch.size
-        if (passed := batch[np.isfinite(batch.distances)]).size:
-            parts.append(passed)
-            log_weights.append(_weigh(trials.problem.space, population.proposal, passed.points))
-            moments = np.logaddexp(
-                moments, [np.logaddexp.reduce(power * log_weights[-1]) for power in (1, 2)]
-            )
-            n_kept, ess = n_kept + passed.size, np.exp(2 * moments[0] - moments[1])
+        n_tried += n
+        if passed.size:
+            log_weights = _weigh(trials.problem.space, population.proposal, passed.points)
+            kept.extend((passed, log_weights))
+            moments = np.logaddexp(moments, _log_moments(log_weights))
+            ess = np.exp(2 * moments[0] - moments[1])
+        particles, log_weights = kept.filled
+        population = replace(population, particles=particles, log_weights=log_weights, n_simulations=n_tried)
+        journal.keep((population, moments, ess))
         trials.report(ess / wanted_ess)
-    return replace(
-        population,
-        particles=Particles.joined(parts),
-        log_weights=np.concatenate(log_weights),
-        n_simulations=n_tried,
-    )
+    return population
+
+
+def _log_moments(log_weights: np.ndarray) -> np.ndarray:
+    return np.array([np.logaddexp.reduce(power * log_weights) for power in (1, 2)])
 
 
 def _weigh(space: Space, proposal: Any, points: np.ndarray) -> np.ndarray:
