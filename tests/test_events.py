@@ -152,7 +152,8 @@ def test_events_that_trigger_each_other_for_ever_are_cut_off():
 
 def test_a_stationary_start_holds_the_time_at_zero():
     model = pj.parse("""
-        k = 4; make = [k + 3 * time]; decay = [X]; X = make >> + decay <<; X[0]
+        k = 4; make = [k + 3 * time + H(time - 2) * max(time, exp(-time))];
+        decay = [X]; X = make >> + decay <<; X[0]
         start(stationary); at 0 : k = 0;
     """)
     x = counts(model, [0, 1])[..., 0].values
@@ -170,3 +171,11 @@ def test_an_uncertain_event_time_works_under_vmap(x64):
     paths = jax.vmap(pj.simulator(model, [0.3, 0.6]))(jax.random.split(jax.random.key(0), 100))
     for row, time in enumerate([0.3, 0.6]):
         np.testing.assert_array_equal(paths.counts[:, row, 0], paths.params["t0"] <= time)
+
+
+def test_continuous_methods_report_an_event_that_leaves_a_negative_amount():
+    model = pj.parse("d = [X]; X = d <<; X[10] at 1 : X = X - 20;")
+    with pytest.warns(pj.ProppaWarning, match="below zero.* in 'at 1'"):
+        assert pj.simulate(model, [1], method="cle")["status"] == pj.Status.BAD_EVENT
+    with pytest.warns(pj.ProppaWarning, match="X is -16.3 at time 1. Either an event"):
+        pj.simulate(model, [1], method="ode")

@@ -9,6 +9,7 @@ import numpy as np
 
 from proppa_jax.api import arguments
 from proppa_jax.api.model import Model
+from proppa_jax.api.notices import tell_if_outside
 from proppa_jax.approximation import steady
 from proppa_jax.approximation.closures import CLOSURES
 from proppa_jax.approximation.equations import Equations, closed_equations, open_equations
@@ -208,20 +209,7 @@ def _report(network: Network, times: np.ndarray, path: Moments, accuracy: Accura
         notify(
             f"At time {path.reached:.6g} the solve {reason}, so the moments are NaN from there on.{advice}"
         )
-    largest = np.abs(np.nan_to_num(path.mean)).max(initial=0)
-    rounding, (lower, upper) = 1e-6 * min(largest, 1) + 1e-12 * largest, system_for(network, "ode").ranges
-    if network.deterministic:  # where only a stated bound is a limit
-        lower = np.where(
-            [name in network.bounds for name in system_for(network, "ode").names], lower, -np.inf
-        )
-    outside = (path.mean < lower * (1 - 1e-6) - rounding) | (path.mean > upper * (1 + 1e-6) + rounding)
-    for row, place in np.argwhere(outside)[:1]:
-        name = network.species[place]
-        notify(
-            f"The mean of {name} is {path.mean[row, place]:.3g} at time {times[row]:g}. Either a law stays "
-            f"positive {'at a bound' if name in network.bounds else 'without its reactant'}, which nothing "
-            "stops in these equations, or the approximation does not hold here."
-        )
+    tell_if_outside(network, times, np.asarray(path.mean))
     return reason
 
 

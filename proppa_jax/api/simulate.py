@@ -8,6 +8,7 @@ import numpy as np
 
 from proppa_jax.api import arguments
 from proppa_jax.api.model import Model
+from proppa_jax.api.notices import tell_if_outside
 from proppa_jax.api.provenance import provenance
 from proppa_jax.errors import ProppaError, notify
 from proppa_jax.executors.batch import EXECUTORS
@@ -16,7 +17,7 @@ from proppa_jax.network.network import Network
 from proppa_jax.simulation.ensemble import Ensemble, Paths, jump_ensemble_for
 from proppa_jax.simulation.failures import count_failures, failure_text
 from proppa_jax.simulation.generator import seed_of
-from proppa_jax.simulation.methods import STEP_RULES
+from proppa_jax.simulation.methods import CONTINUOUS_RULES, STEP_RULES
 from proppa_jax.simulation.sampler import PRECISIONS, Options
 from proppa_jax.simulation.settling import checked_burn_in
 from proppa_jax.simulation.uncertainty import check_fixed_starts, redrawn_names
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 MAX_EVENTS = 10**8
-_CONTINUOUS = ("ode", "cle")  # these take fractional amounts, and have gradients
+_CONTINUOUS = ("ode", *CONTINUOUS_RULES)  # these take fractional amounts, and have gradients
 
 
 def simulate(
@@ -137,6 +138,9 @@ class Simulation:
         with jax.enable_x64():
             ensemble = ensemble_of(self.network, self.options, params)
             paths = ensemble.paths(seed, n_paths, params, self.times, self.max_events, first, summary)
+        if self.options.method == "ode" and summary is None:
+            stored = list(map(self.network.amounts.index, self.network.species))
+            tell_if_outside(self.network, self.times, paths.counts[..., stored])
         chosen = {name: value for name, value in vars(self.options).items() if value is not None}
         attrs = {**chosen, "executor": ensemble.executor, "max_events": self.max_events, **provenance(seed)}
         return labelled(self.network, self.times, paths, attrs)

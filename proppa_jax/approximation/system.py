@@ -74,10 +74,8 @@ class MomentSystem:
     @cached_property
     def ranges(self) -> np.ndarray:
         """The least and the most of each entry, as two rows. Only species have limits."""
-        limits = [self.network.bounds.get(name, (0, np.inf)) for name in self.network.species]
-        return (
-            np.array(limits + [(-np.inf, np.inf)] * (len(self.names) - len(limits)), float).reshape(-1, 2).T
-        )
+        others = np.tile([[-np.inf], [np.inf]], len(self.names) - len(self.network.species))
+        return np.hstack([self.network.limits, others])
 
     @cached_property
     def triggers(self) -> Triggers:

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
 
 Tree = Any
+
+_MANY_OPERATIONS = 3000
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,11 @@ class Traced:
     def state_types(self) -> list[np.dtype]:
         return [aval.dtype for aval in self.begin.out_avals]
 
+    @cached_property
+    def is_large(self) -> bool:
+        """If so, one copy of a step keeps a core busy, and further copies only take long to compile."""
+        return _size(self.step.jaxpr) > _MANY_OPERATIONS
+
     @property
     def has_arrays(self) -> bool:
         return any(aval.shape for aval in self.begin.out_avals)
@@ -105,6 +113,11 @@ def trace(program: Program, inputs: Tree, cells: Tree) -> Traced:
         n_leaves=tuple(map(len, groups)),
         results=jax.tree.structure(results),
     )
+
+
+def _size(jaxpr: Jaxpr) -> int:
+    inner = (each for equation in jaxpr.eqns for each in jaxprs_in_params(equation.params))
+    return len(jaxpr.eqns) + sum(map(_size, inner))
 
 
 def changed_leaves(function: ClosedJaxpr, n_leaves: int) -> list[int]:

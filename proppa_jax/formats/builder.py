@@ -86,8 +86,14 @@ class _Builder:
                 used.add(name)
         for name, law in laws.items():
             if name not in used:
+                halves = [half for half in (f"{name}_forward", f"{name}_backward") if half in used]
                 raise law.place.error(
                     f"No species takes part in '{name}'. Remove it, or add a role: 'X = {name} <<;'."
+                    + (
+                        f" The net reaction of that name was split into {' and '.join(halves)}."
+                        if halves
+                        else ""
+                    )
                 )
 
     def check_sizes(self) -> None:

@@ -49,8 +49,13 @@ def compose(description: Description) -> Composition:
                 groups = _cooperate(groups, None, _groups(listed[name], description), system)
         populations |= listed
     for name, population in populations.items():
+        if name in description.definitions:
+            raise description.definitions[name].place.error(
+                f"'{name}' has an initial count but is not a species: this line defines it. Remove one of "
+                f"the two. To set the amount of a species, write {name}[...] alone."
+            )
         # Where reactions exist, a species without behaviours is far more often a slip than a wish.
-        if name not in species and (description.laws or name in description.names):
+        if name not in species and description.laws:
             raise population.place.error(
                 f"'{name}' has an initial count but is not a species. {suggestion(name, species)} "
                 f"Define its behaviour, as in '{name} = decay <<;', or write 'species {name};'."

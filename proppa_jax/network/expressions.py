@@ -88,7 +88,7 @@ def evaluate(expression: Expr, values: Mapping[str, Any], xp: ModuleType = jnp) 
             return values[node.name]
         if isinstance(node, Computed):
             return node.compute(xp, *map(value, node.args))
-        if node.is_number and not node.has(Computed):
+        if node.is_number and not node.has(Computed, sympy.Heaviside):
             return float(node) if node.is_extended_real else float("nan")
         if node.is_Add:
             return _fold(operator.add, map(value, node.args))

@@ -93,7 +93,8 @@ class Eventful:
             is_free &= ~fires
             times.append(jnp.where(fires, jnp.inf, time))
             for name, expression in assignments.items():
-                value, is_valid = self._admitted(name, jnp.asarray(evaluate(expression, values), jnp.float64))
+                value = jnp.asarray(evaluate(expression, values), jnp.float64)
+                value, is_valid = self._admitted(name, value, values[name])
                 changes[name] = jnp.where(fires & is_valid, value, changes[name])
                 culprit = jnp.where(fires & ~is_valid, place, culprit)
         return state._replace(
@@ -105,10 +106,13 @@ class Eventful:
             culprit=culprit,
         )
 
-    def _admitted(self, name: str, value: jax.Array) -> tuple[jax.Array, jax.Array]:
-        if self.is_continuous or name not in self._network.species:
+    def _admitted(self, name: str, value: jax.Array, before: jax.Array) -> tuple[jax.Array, jax.Array]:
+        if name not in self._network.species:
             return value, jnp.isfinite(value)
         count, (lower, upper) = jnp.round(value), self._network.bounds.get(name, (0, np.inf))
+        if self.is_continuous:  # noise may have left the amount outside already
+            is_inside = ((count >= lower) | (value >= before)) & ((count <= upper) | (value <= before))
+            return value, jnp.isfinite(value) & is_inside
         return jnp.abs(count), jnp.isfinite(count) & (count >= lower) & (count <= upper)
 
     def _looked(self, state: _Agenda) -> _Agenda:

@@ -120,7 +120,8 @@ def check_fixed_starts(network: Network, params: Mapping[str, Any], starts: np.n
             for amount in np.broadcast_to(amounts, impossible.shape)[impossible][:1]:
                 raise ProppaError(
                     f"The initial count of {species} is {amount:.12g}"
-                    ", but a jump process starts from a whole number, zero or more. To round it, use floor()."
+                    ", but a jump process starts from a whole number, zero or more. To round it, use "
+                    "floor(), or for an SBML file give molecules_per_unit."
                 )
         for event in network.events:
             for species, value in event.assignments.items():

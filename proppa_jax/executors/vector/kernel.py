@@ -34,8 +34,7 @@ class Kernel:
 def compile_kernel(program: Traced, width: int | None = None) -> Kernel:
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         raise UnsupportedError(f"{platform.system()} on {platform.machine()}")
-    # Gathering from an array in each lane is no faster than taking the paths one at a time.
-    code = str(handler.build_module(program, 1 if program.has_arrays else width or _host_width()))
+    code = str(handler.build_module(program, width or _width_for(program)))
     target = target_name(code)
     register(target, "cpu", lambda: code)
     return Kernel(program, target)
@@ -63,10 +62,13 @@ def target_name(code: str) -> str:
     return f"proppa_jax_{hashlib.sha256(code.encode()).hexdigest()[:32]}"
 
 
-def _host_width() -> int:
-    """Two registers of float64. Each step waits for the last, so one alone would leave the core idle."""
+def _width_for(program: Traced) -> int:
+    """Two registers of float64, since each step waits for the last, and a short one leaves the core idle."""
+    if program.has_arrays:
+        return 1  # gathering from an array in each lane is no faster than taking paths in turn
     features = _host_features()
-    return 16 if features.get("avx512f") else 8 if features.get("avx2") else 4
+    per_register = 8 if features.get("avx512f") else 4 if features.get("avx2") else 2
+    return per_register if program.is_large else 2 * per_register
 
 
 @cache

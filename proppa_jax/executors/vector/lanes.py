@@ -73,7 +73,7 @@ class LaneLoop:
             go_on_if(b.nonzero(self.busy.get()))
             if self.batch.interrupt is not None:
                 go_on_if(b.not_(b.nonzero(b.load_atomic(self.batch.interrupt, "monotonic", 1, typ=BYTE))))
-            if self.width <= FEW_LANES:
+            if self.width <= FEW_LANES or self.program.is_large:
                 waiting.set(self._step_until_due(self.width))
             else:
                 # A single long path should not pay for empty lanes.
