@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from proppa_jax.api.forecast import forecast
     from proppa_jax.api.infer import infer
     from proppa_jax.api.likelihood import log_likelihood
+    from proppa_jax.api.many import infer_many
     from proppa_jax.api.model import Model, load, parse
     from proppa_jax.api.moments import equations, moments, steady_state
     from proppa_jax.api.nuts import map_estimate
@@ -37,6 +38,7 @@ _HOMES = {
     "steady_state": "api.moments",
     "Status": "simulation.status",
     "infer": "api.infer",
+    "infer_many": "api.many",
     "load": "api.model",
     "parse": "api.model",
     "predict": "api.predict",
@@ -58,6 +60,7 @@ __all__ = [
     "equations",
     "forecast",
     "infer",
+    "infer_many",
     "load",
     "log_likelihood",
     "map_estimate",

@@ -9,7 +9,7 @@ import numpy as np
 from proppa_jax.api.model import Model
 from proppa_jax.errors import ProppaError, notify
 from proppa_jax.formats.binding import bind
-from proppa_jax.formats.tables import Data, Layout, Source, read_each, read_tables
+from proppa_jax.formats.tables import Data, Layout, Source, read_each, read_tables, with_layout
 from proppa_jax.network.observations import Observations
 
 
@@ -33,9 +33,13 @@ def read_data(
     return read_tables(table, _layout(time, series, columns, snapshots))
 
 
-def declared_data(
+def declared_data(model: Model, files: Sequence[Source] | None = None, **options: Any) -> Data:
+    return read_each(declared_sources(model, files, **options))
+
+
+def declared_sources(
     model: Model, files: Sequence[Source] | None = None, *, snapshots: bool | None = None, **options: Any
-) -> Data:
+) -> list[tuple[Source, Layout]]:
     """The model's `observe` and `snapshots` files, or `files` in their place, with `read_data`'s options.
 
     Unless `snapshots` says which they are, `files` are snapshots if the model names only snapshots.
@@ -45,11 +49,9 @@ def declared_data(
         if snapshots is None and settings.snapshots and not settings.data:
             notify("The data are read as snapshots, like those that the model names.")
             layout = replace(layout, snapshots=True)
-        return read_tables(files, layout)
+        return with_layout(files, layout)
     cells = replace(layout, snapshots=True, series=None if settings.data else layout.series)
-    return read_each(
-        [(path, layout) for path in settings.data] + [(path, cells) for path in settings.snapshots]
-    )
+    return with_layout(settings.data, layout) + with_layout(settings.snapshots, cells)
 
 
 def observations_of(model: Model, data: Source | Sequence[Source] | None) -> tuple[Observations, ...]:

@@ -92,10 +92,14 @@ def likelihood_for(
         "likelihood", ALIASES.get(str(method).casefold(), method), LIKELIHOODS, _PLANNED
     )
     require_method(network, method, max(kind.times.max() for kind in data))
+    checked = checked_options(network, method, options)
+    return _built(network, data, method, tuple(sorted({**checked, **own}.items())))
+
+
+def checked_options(network: Network, method: str, options: Mapping[str, Any]) -> dict[str, Any]:
     accepted = inspect.signature(LIKELIHOODS[method]).parameters
     arguments.known_options(method, options, [name for name in OPTIONS if name in accepted])
-    checked = {name: _checked_option(network, name, value) for name, value in options.items()}
-    return _built(network, data, method, tuple(sorted({**checked, **own}.items())))
+    return {name: _checked_option(network, name, value) for name, value in options.items()}
 
 
 def is_concrete(tree: Any) -> bool:

@@ -2,13 +2,13 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 import proppa_jax as pj
 from proppa_jax.cli import options as opt
-from proppa_jax.cli.console import FAILED, reporting, say
+from proppa_jax.cli.console import FAILED, reporting, resumable, say
 
 
 @reporting()
@@ -20,48 +20,35 @@ def batch(
     samples: Annotated[int | None, Option(min=1, help="How many draws for each fit.")] = None,
     seed: opt.Seed = None,
     out: opt.Output = None,
-    checkpoint: Annotated[
-        Path | None, Option(metavar="DIR", help="Save finished fits here, and resume from them.")
-    ] = None,
-    distributed: Annotated[
-        bool, Option("--distributed", help="Share the work among the processes of a cluster job.")
-    ] = False,
+    checkpoint: opt.Checkpoint = None,
+    distributed: opt.Distributed = False,
     time: opt.TimeColumn = None,
     series: opt.SeriesColumns = None,
     columns: opt.Renamings = None,
     snapshots: Annotated[bool | None, Option(help="Whether each row of --data is a cell of its own.")] = None,
 ) -> None:
     """Fit a model to each of many data sets. With no -o, the summary is printed as CSV."""
-    import jax
-
     from proppa_jax.api.data import declared_sources
     from proppa_jax.api.many import fit_many
-    from proppa_jax.cli import output
-    from proppa_jax.workflow import results
+    from proppa_jax.cli import cluster, output
 
-    if distributed:
-        _join_cluster()
+    cluster.join(distributed)
     loaded = pj.load(model)
     output.prepare(out, [model, *(data or []), *loaded.settings.data, *loaded.settings.snapshots])
     layout = opt.given(
         time=time, series=series or None, columns=opt.pairs("--column", columns), snapshots=snapshots
     )
-    sources, is_first = declared_sources(loaded, data, **layout), jax.process_index() == 0
-    fits = fit_many(loaded, sources, by, method, samples, seed, checkpoint, is_first, {})
-    if is_first:
-        results.write(fits, out)
-        destination = f" Written to {out}." if out else ""
-        say(f"{fits.attrs['method']}, seed {fits.attrs['seed']}: {fits.attrs['report']}{destination}")
+    sources = declared_sources(loaded, data, **layout)
+    with resumable(checkpoint):
+        fits = fit_many(loaded, sources, by, method, samples, seed, True, {}, checkpoint)
+        cluster.first_process_only(_report)(fits, out)
+
+
+def _report(fits: Any, out: Path | None) -> None:
+    from proppa_jax.workflow import results
+
+    results.write(fits, out)
+    destination = f" Written to {out}." if out else ""
+    say(f"{fits.attrs['method']}, seed {fits.attrs['seed']}. {fits.attrs['report']}{destination}")
     if not fits.attrs["target_met"]:
         sys.exit(FAILED)
-
-
-def _join_cluster() -> None:
-    import jax
-
-    try:
-        jax.distributed.initialize()
-    except (ValueError, RuntimeError) as error:
-        raise pj.ProppaError(
-            f"--distributed found no cluster to join. Start it with srun or mpirun. JAX said: {error}"
-        ) from error

@@ -21,9 +21,9 @@ def replicated() -> NamedSharding | None:
     return None if is_alone else NamedSharding(Mesh(np.array(jax.devices()), (_AXIS,)), PartitionSpec())
 
 
-def spread(function: Callable[..., Any]) -> Callable[..., Any]:
-    """As `jax.vmap`, with an equal share of the batch on each device. Call it inside a shared `Compiled`."""
-    mapped, everywhere = jax.vmap(function), replicated()
+def spread(function: Callable[..., Any], mapping: Callable[..., Any] = jax.vmap) -> Callable[..., Any]:
+    """As `mapping`, with an equal share of the batch on each device. Call it inside a shared `Compiled`."""
+    mapped, everywhere = mapping(function), replicated()
     if everywhere is None:
         return mapped
     # The executors' loops start from constants, which the check of varying axes would refuse.

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice, pairwise
 from pathlib import Path
@@ -39,6 +39,17 @@ class Cells:
 
     def place(self, row: int) -> str:
         return f"{self.source}, {'line' if self.separator else 'row'} {self.frame.index[row]}"
+
+    def part(self, rows: np.ndarray) -> "Cells":
+        """Some of the rows. The whole table still says how decimals are written."""
+        part = replace(self, frame=self.frame.take(rows))
+        vars(part)["_decimal_marks"] = self._decimal_marks
+        return part
+
+    def without(self, column: int) -> "Cells":
+        names = self.names[:column] + self.names[column + 1 :]
+        frame = self.frame.drop(columns=column).set_axis(range(len(names)), axis="columns")
+        return replace(self, names=names, frame=frame)
 
     def refuse(self, bad: np.ndarray, column: int, problem: str) -> None:
         """Raise an error at the first bad cell of a column, if there is one."""

@@ -44,6 +44,7 @@ class Table:
     labels: tuple[str, ...]  # (series,)
     series: np.ndarray  # (row,), an index into the labels
     times: np.ndarray  # (row,)
+    origin: tuple[Cells, Layout]  # as it was given
     snapshots: bool = False  # whether each row is a cell of its own
 
     @property
@@ -108,24 +109,39 @@ Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Data
 
 def read_tables(sources: Source | Sequence[Source], layout: Layout | None = None) -> Data:
     """Read each path and DataFrame. Data that were read before pass through."""
+    return read_each(with_layout(sources, layout))
+
+
+def with_layout(
+    sources: Source | Sequence[Source], layout: Layout | None = None
+) -> list[tuple[Source, Layout]]:
     listed = sources if isinstance(sources, list | tuple) else [sources]
-    return read_each([(source, layout or Layout()) for source in listed])
+    return [(source, layout or Layout()) for source in listed]
 
 
 def read_each(listed: Sequence[tuple[Source, Layout]]) -> Data:
     """As `read_tables`, with a layout for each source."""
+    return Data(tuple(each if isinstance(each, Table) else arrange(*each) for each in _opened(listed)))
+
+
+def unarranged(listed: Sequence[tuple[Source, Layout]]) -> list[tuple[Cells, Layout]]:
+    """Each table's rows in the order in which they were given, before any is checked."""
+    return [each.origin if isinstance(each, Table) else each for each in _opened(listed)]
+
+
+def _opened(listed: Sequence[tuple[Source, Layout]]) -> list[Table | tuple[Cells, Layout]]:
     if not listed:
         raise ProppaError(
             "There are no data. Give a file or a DataFrame, or add observe(FILE); or snapshots(FILE); "
             "to the model."
         )
-    tables: list[Table] = []
+    tables: list[Table | tuple[Cells, Layout]] = []
     for position, (source, layout) in enumerate(listed, 1):
         if isinstance(source, pd.DataFrame):
             name = f"DataFrame {position}" if len(listed) > 1 else "DataFrame"
-            tables.append(_arrange(frame_cells(source, name), layout))
+            tables.append((frame_cells(source, name), layout))
         elif isinstance(source, str | os.PathLike):
-            tables.append(_arrange(file_cells(Path(source), layout.is_time, layout.snapshots), layout))
+            tables.append((file_cells(Path(source), layout.is_time, layout.snapshots), layout))
         elif not isinstance(source, Data):
             raise ProppaError(
                 f"Data must be a path, a pandas DataFrame or a list of them; found {type(source).__name__}."
@@ -134,24 +150,25 @@ def read_each(listed: Sequence[tuple[Source, Layout]]) -> Data:
             raise ProppaError("These data are read already. Give the options with the file or the DataFrame.")
         else:
             tables += source.tables
+    sheets = [each.cells if isinstance(each, Table) else each[0] for each in tables]
     for old in dict.fromkeys(old for _, layout in listed for old in layout.renamed):
-        if all(_find(table.cells, old) is None for table in tables):
-            names = (name for table in tables for name in table.cells.names)
+        if all(_find(cells, old) is None for cells in sheets):
+            names = (name for cells in sheets for name in cells.names)
             raise ProppaError(f"columns= renames '{old}', which the data lack. {suggestion(old, names)}")
-    return Data(tuple(tables))
+    return tables
 
 
-def _arrange(cells: Cells, layout: Layout) -> Table:
+def arrange(cells: Cells, layout: Layout) -> Table:
     if cells.frame.empty:
         raise ProppaError(f"{cells.source} has no rows of data. It needs a header and a row for each time.")
     if layout.time is None:
         time_column = _guess_time_column(cells, layout)
     else:
-        time_column = _require(cells, layout.time, "time")
+        time_column = require_column(cells, layout.time, "time")
     times = _times(cells, time_column)
 
     if layout.series is not None:
-        series_columns = tuple(_require(cells, name, "series") for name in layout.series)
+        series_columns = tuple(require_column(cells, name, "series") for name in layout.series)
     else:
         found = _find(cells, "series")
         series_columns = () if found is None else (found,)
@@ -174,6 +191,7 @@ def _arrange(cells: Cells, layout: Layout) -> Table:
         labels=labels,
         series=series[order],
         times=times[order],
+        origin=(cells, layout),
         snapshots=layout.snapshots,
     )
 
@@ -205,7 +223,7 @@ def _find(cells: Cells, name: str) -> int | None:
     return None
 
 
-def _require(cells: Cells, name: str, option: str) -> int:
+def require_column(cells: Cells, name: str, option: str) -> int:
     column = _find(cells, name)
     if column is None:
         raise ProppaError(

@@ -12,13 +12,14 @@ from proppa_jax.inference.density import Density, Evaluation
 from proppa_jax.inference.progress import Bar
 
 _CANDIDATES_PER_PARAMETER, _MOST_CANDIDATES = 64, 512
-_FEWEST_STARTS, _MOST_STARTS = 6, 24
-_MOST_ITERATIONS, _MOST_HALVINGS = 200, 25
-_LONGEST_STEP = 2.0
-_FLAT = 1e-6
-_CLOSE, _EFFORT_RATIO = 10, 30
+FEWEST_STARTS, MOST_STARTS = 6, 24
+MOST_ITERATIONS, MOST_HALVINGS = 200, 25
+LONGEST_STEP = 2.0
+FLAT = 1e-6
+EARLY_SHARES = (0.15, 0.3, 0.6)
+CLOSE, EFFORT_RATIO = 10, 30
 # A mode with less than this share of the mass cannot move a posterior summary.
-_NEGLIGIBLE = 1e-3
+NEGLIGIBLE = 1e-3
 
 _LBFGS = optax.scale_by_lbfgs()
 _restart, _direction = jax.jit(_LBFGS.init), jax.jit(_LBFGS.update)
@@ -43,7 +44,7 @@ class Mode:
 
 def find_modes(density: Density, rng: np.random.Generator, bar: Bar) -> list[Mode]:
     """The modes that matter, heaviest first. There are none if no point tried has any density."""
-    candidates = _candidates(density, rng)
+    candidates = draw_candidates(density, rng)
     horizons = _horizons(density)
     starts = _best_starts(density, candidates, horizons, bar)
     bar.stage("Finding the mode")
@@ -55,7 +56,7 @@ def find_modes(density: Density, rng: np.random.Generator, bar: Bar) -> list[Mod
         bar.update(len(ends) / len(starts), "")
         energies = np.array([energy for energy, _ in ends])
         # One path through a rugged landscape is no evidence that its end is the lowest.
-        if not horizons and len(ends) >= _FEWEST_STARTS and (energies < energies.min() + 0.1).sum() >= 3:
+        if not horizons and len(ends) >= FEWEST_STARTS and (energies < energies.min() + 0.1).sum() >= 3:
             break
     return distinct_modes(density, [end for end in ends if np.isfinite(end[0])], candidates.std(axis=0))
 
@@ -70,18 +71,18 @@ def distinct_modes(
         if not any(mode.distance(position) < 2 or _joined(density, mode, position, energy) for mode in modes):
             modes.append(Mode(position, energy, laplace_spread(density, position, widths)))
     modes.sort(key=lambda mode: -mode.log_mass)
-    return [mode for mode in modes if mode.log_mass > modes[0].log_mass + np.log(_NEGLIGIBLE)]
+    return [mode for mode in modes if mode.log_mass > modes[0].log_mass + np.log(NEGLIGIBLE)]
 
 
 def descend(objective: Objective, position: np.ndarray) -> tuple[np.ndarray, float]:
     """L-BFGS. The line search runs on the host, so that the likelihood is compiled only once."""
     here, memory, is_fresh, n_flat = objective(position), _restart(position), True, 0
-    for _ in range(_MOST_ITERATIONS):
+    for _ in range(MOST_ITERATIONS):
         if not np.isfinite(here.energy) or n_flat == 2:
             break
         direction, memory = _direction(here.gradient, memory, position)
         if found := _line_search(objective, position, here, -np.asarray(direction)):
-            n_flat = n_flat + 1 if here.energy - found[1].energy < _FLAT else 0
+            n_flat = n_flat + 1 if here.energy - found[1].energy < FLAT else 0
             (position, here), is_fresh = found, False
         elif is_fresh:
             break
@@ -92,15 +93,20 @@ def descend(objective: Objective, position: np.ndarray) -> tuple[np.ndarray, flo
 
 def laplace_spread(objective: Objective, position: np.ndarray, widths: np.ndarray) -> np.ndarray:
     """From differences of the gradient. No direction comes out wider than `widths`, the prior's."""
-    spread, size = np.diag(np.minimum(widths, 1e-2)), len(position)
+    spread = np.diag(np.minimum(widths, 1e-2))
     # Each pass steps by a fraction of the last one's spread, which suits any scale and correlation.
     for _ in range(3):
         slopes = [_curvature(objective, position, 0.2 * axis) / 0.2 for axis in spread.T]
-        hessian = spread.T @ np.transpose(slopes)
-        values, axes = np.linalg.eigh((hessian + hessian.T) / 2)
-        floor = np.square((spread @ axes) / widths[:, None]).sum(axis=0) / size
-        spread = spread @ axes / np.sqrt(np.maximum(np.abs(values), floor))
+        spread = refined_spread(spread, np.array(slopes), widths)
     return spread
+
+
+def refined_spread(spread: np.ndarray, slopes: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    """The rows of `slopes` are the Hessian times the columns of `spread`. Both may be stacks."""
+    hessian = spread.mT @ slopes.mT
+    values, axes = np.linalg.eigh((hessian + hessian.mT) / 2)
+    floor = np.square((spread @ axes) / widths[:, None]).sum(axis=-2) / len(widths)
+    return spread @ axes / np.sqrt(np.maximum(np.abs(values), floor))[..., None, :]
 
 
 def _curvature(objective: Objective, position: np.ndarray, step: np.ndarray) -> np.ndarray:
@@ -118,13 +124,13 @@ def _line_search(
 ) -> tuple[np.ndarray, Evaluation] | None:
     if not here.gradient @ step < 0:
         return None
-    step = step * min(1.0, _LONGEST_STEP / np.abs(step).max())
-    for _ in range(_MOST_HALVINGS):
+    step = step * min(1.0, LONGEST_STEP / np.abs(step).max())
+    for _ in range(MOST_HALVINGS):
         there = objective(position + step)
         if there.energy <= here.energy + 1e-4 * (here.gradient @ step):
             return position + step, there
         step = step / 2
-        if -here.gradient @ step < _FLAT / 100:
+        if -here.gradient @ step < FLAT / 100:
             break
     return None
 
@@ -135,7 +141,7 @@ def _joined(density: Density, mode: Mode, position: np.ndarray, energy: float) -
     return all(density(point).energy < energy + 0.5 for point in between)
 
 
-def _candidates(density: Density, rng: np.random.Generator) -> np.ndarray:
+def draw_candidates(density: Density, rng: np.random.Generator) -> np.ndarray:
     """Draws from the prior. A vague one is mostly absurd, so half are drawn in towards its middle."""
     n = min(_MOST_CANDIDATES, _CANDIDATES_PER_PARAMETER * max(density.size, 2))
     positions = density.prior_positions(rng, n)
@@ -152,7 +158,7 @@ def _candidates(density: Density, rng: np.random.Generator) -> np.ndarray:
 def _horizons(density: Density) -> list[float]:
     """A single path that is fitted to many cycles has many false modes, which its first rows do not."""
     times = density.likelihood.times
-    return np.unique(np.quantile(times, [0.15, 0.3, 0.6])).tolist() if density.likelihood.is_one_path else []
+    return np.unique(np.quantile(times, EARLY_SHARES)).tolist() if density.likelihood.is_one_path else []
 
 
 def _best_starts(
@@ -166,8 +172,8 @@ def _best_starts(
     later = density.likelihood.times > min(horizons, default=np.inf)
     for done, index in enumerate(np.argsort(effort, kind="stable")):
         # Rates far above those of every good point so far cost the most, and a descent can still reach them.
-        good = effort[whole < whole.min() + _CLOSE]
-        if done >= len(candidates) // 4 and good.size and effort[index] > _EFFORT_RATIO * good.max():
+        good = effort[whole < whole.min() + CLOSE]
+        if done >= len(candidates) // 4 and good.size and effort[index] > EFFORT_RATIO * good.max():
             break
         result = density(candidates[index])
         whole[index] = result.energy
@@ -177,7 +183,7 @@ def _best_starts(
     ranked = [(np.argsort(energies), energies, route) for energies, route in routes]
     return [
         (candidates[order[rank]], route)
-        for rank in range(_MOST_STARTS // len(routes))
+        for rank in range(MOST_STARTS // len(routes))
         for order, energies, route in ranked
         if np.isfinite(energies[order[rank]])
     ]

@@ -15,7 +15,7 @@ from proppa_jax.network.observations import Observations
 
 _DIMS = ("chain", "draw")
 _QUANTILES = (0.05, 0.5, 0.95)
-_LARGEST_R_HAT = 1.1
+LARGEST_R_HAT = 1.1
 
 
 @dataclass(frozen=True)
@@ -106,9 +106,9 @@ def observations_in(stored: xr.Dataset, network: Network) -> Observations:
 def summarise(draws: xr.Dataset) -> pd.DataFrame:
     rows = {}
     for name, variable in draws.data_vars.items():
-        values = variable.transpose(*_DIMS, ...).values.astype(float)
-        for index in np.ndindex(values.shape[2:]):
-            rows[f"{name}{list(index) or ''}"] = _summary_row(values[(..., *index)])
+        columns = summary_columns(variable.transpose(*_DIMS, ...).values.astype(float))
+        for index in np.ndindex(columns["mean"].shape):
+            rows[f"{name}{list(index) or ''}"] = {key: column[index] for key, column in columns.items()}
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
@@ -116,22 +116,27 @@ def mixing_problems(draws: xr.Dataset) -> list[str]:
     if draws.sizes["chain"] == 1 or draws.sizes["draw"] < 4:
         return []
     r_hat = summarise(draws)["r_hat"]
-    stuck = ", ".join(f"{name} ({value:.3g})" for name, value in r_hat[~(r_hat < _LARGEST_R_HAT)].items())
+    stuck = ", ".join(f"{name} ({value:.3g})" for name, value in r_hat[~(r_hat < LARGEST_R_HAT)].items())
     return [f"The chains have not mixed: R-hat is too high for {stuck}. Ask for more draws."] if stuck else []
 
 
-def _summary_row(values: np.ndarray) -> dict[str, float]:
-    n_chains, n_draws = values.shape
+def summary_columns(values: np.ndarray) -> dict[str, np.ndarray]:
+    """Each column of a summary, for values with axes (chain, draw, ...)."""
+    n_chains, n_draws, *shape = values.shape
+    pooled = values.reshape(n_chains * n_draws, -1)
     # Ranks make both diagnostics hold for heavy tails.
-    ranks = pd.Series(values.ravel()).rank().to_numpy().reshape(values.shape)
-    judged = n_draws >= 4 and ranks.min() < ranks.max()
+    ranks = pd.DataFrame(pooled).rank().to_numpy().reshape(n_chains, n_draws, -1)
+    judged = (n_draws >= 4) & (ranks.min(axis=(0, 1)) < ranks.max(axis=(0, 1)))
+    ess, r_hat = np.full((2, len(judged)), np.nan)
     with np.errstate(all="ignore"):
-        row = {
-            "mean": values.mean(),
-            "sd": values.std(),
-            **{f"{level:.0%}": np.quantile(values, level) for level in _QUANTILES},
-            "ess": min(abs(float(effective_sample_size(ranks))), float(values.size)) if judged else np.nan,
+        if judged.any():
+            ess[judged] = np.minimum(np.abs(effective_sample_size(ranks[..., judged])), len(pooled))
+            r_hat[judged] = split_gelman_rubin(ranks[..., judged])
+        columns = {
+            "mean": pooled.mean(axis=0),
+            "sd": pooled.std(axis=0),
+            **{f"{level:.0%}": np.quantile(pooled, level, axis=0) for level in _QUANTILES},
+            "ess": ess,
+            **({"r_hat": r_hat} if n_chains > 1 else {}),
         }
-        if n_chains > 1:
-            row["r_hat"] = float(split_gelman_rubin(ranks)) if judged else np.nan
-    return row
+    return {name: column.reshape(shape) for name, column in columns.items()}

@@ -53,8 +53,12 @@ class GaussianLikelihood:
         self._leaky = _leaky_species(network)
         self.failures = series.likelihood_failures(self._accuracy)
 
-    def score(self, params: Params, values: jax.Array | None = None) -> Score:
-        data, cells = self._data, series.cells_of(self._data, values)
+    def score(
+        self, params: Params, values: jax.Array | None = None, data: Observations | None = None
+    ) -> Score:
+        """`data` of the same columns and kind stand in for the likelihood's own."""
+        data = data or self._data
+        cells = series.cells_of(data, values)
         if data.snapshots:
             parts = series.each_series(
                 self._network, data, params, self._score_cells, *series.distinct_times(data), cells

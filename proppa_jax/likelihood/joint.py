@@ -13,6 +13,7 @@ from proppa_jax.likelihood.exact import ExactLikelihood
 from proppa_jax.likelihood.gaussian import GaussianLikelihood
 from proppa_jax.likelihood.ode import OdeLikelihood
 from proppa_jax.network.expressions import evaluate
+from proppa_jax.network.network import Network
 from proppa_jax.network.observations import Observations
 
 LIKELIHOODS: dict[str, Any] = {
@@ -82,27 +83,30 @@ class JointLikelihood:
 
     def effort(self, points: Mapping[str, np.ndarray]) -> np.ndarray | None:
         """Roughly in proportion to the cost of each point, where that differs by orders of magnitude."""
-        if self.method != "exact":
-            return None
-        network = self.parts[0].network.held
-        start = np.nan_to_num(fixed_counts(network, {}, 1)[0])
-        with np.errstate(all="ignore"):
-            numbers = network.resolve(points, np)
-            rates = [
-                np.abs(
-                    evaluate(
-                        network.expanded(reaction.law),
-                        {**numbers, **dict(zip(network.species, state, strict=True))},
-                        np,
-                    )
-                )
-                for state in (start, start + 1)
-                for reaction in network.reactions
-            ]
-        return sum(map(np.nan_to_num, rates), np.zeros(len(next(iter(points.values())))))
+        return effort(self.parts[0].network, points) if self.method == "exact" else None
 
     def explain(self, params: Mapping[str, Any]) -> str | None:
         """Names a row that cannot happen, where the method can tell."""
         return next(
             filter(None, (part.explain(params) for part in self.parts if self.method == "exact")), None
         )
+
+
+def effort(network: Network, points: Mapping[str, np.ndarray]) -> np.ndarray:
+    """The total rate near the start, which the work of uniformisation follows."""
+    network = network.held
+    start = np.nan_to_num(fixed_counts(network, {}, 1)[0])
+    with np.errstate(all="ignore"):
+        numbers = network.resolve(points, np)
+        rates = [
+            np.abs(
+                evaluate(
+                    network.expanded(reaction.law),
+                    {**numbers, **dict(zip(network.species, state, strict=True))},
+                    np,
+                )
+            )
+            for state in (start, start + 1)
+            for reaction in network.reactions
+        ]
+    return sum(map(np.nan_to_num, rates), np.zeros(len(next(iter(points.values())))))

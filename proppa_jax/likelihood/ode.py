@@ -46,8 +46,11 @@ class OdeLikelihood:
                     f"count of {name}. Make it a parameter, as in {name}[{name}0], or use 'lna'."
                 )
 
-    def score(self, params: Params, values: jax.Array | None = None) -> Score:
-        data = self._data
+    def score(
+        self, params: Params, values: jax.Array | None = None, data: Observations | None = None
+    ) -> Score:
+        """`data` of the same columns and kind stand in for the likelihood's own."""
+        data = data or self._data
         grid, places = series.distinct_times(data) if data.snapshots else (data.times, None)
 
         def of_series(one: series.Series, grid: jax.Array, places: Any, cells: jax.Array) -> tuple[Any, Any]:

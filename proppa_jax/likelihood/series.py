@@ -1,6 +1,7 @@
 """What the likelihoods on moment equations share: each series' numbers, start and rows."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +24,13 @@ class Series(NamedTuple):
     numbers: dict[str, Any]
     mean: jax.Array  # of the initial counts
     variance: jax.Array
+
+
+@dataclass(frozen=True, eq=False)
+class Traced(Observations):
+    """Data whose arrays are arguments of compiled code. Snapshots bring their `distinct_times` along."""
+
+    distinct: Any = None
 
 
 def likelihood_failures(accuracy: Accuracy) -> tuple[str, ...]:
@@ -60,6 +68,8 @@ def cells_of(data: Observations, values: Any) -> jax.Array:
 
 def distinct_times(data: Observations) -> tuple[np.ndarray, np.ndarray]:
     """Each series' distinct times, padded with its last, and the place among them of each row."""
+    if isinstance(data, Traced):
+        return data.distinct
     distinct, places = zip(*(np.unique(times, return_inverse=True) for times in data.times), strict=True)
     width = max(map(len, distinct))
     return np.array([np.pad(times, (0, width - len(times)), "edge") for times in distinct]), np.array(places)
