@@ -179,3 +179,12 @@ def test_continuous_methods_report_an_event_that_leaves_a_negative_amount():
         assert pj.simulate(model, [1], method="cle")["status"] == pj.Status.BAD_EVENT
     with pytest.warns(pj.ProppaWarning, match="X is -16.3 at time 1. Either an event"):
         pj.simulate(model, [1], method="ode")
+
+
+@pytest.mark.parametrize("method", ["ssa", "ode"])
+def test_a_stationary_start_is_refused_if_a_condition_could_come_true_on_the_way(method):
+    model = pj.parse("k = 20; b = [k]; d = [X]; X = b >> + d <<; X[0] start(stationary);")
+    with pytest.raises(pj.ProppaError, match="'when X > 10' may fire before time 0"):
+        pj.simulate(model.extend("when X > 10 : k = 5;"), [1], method=method)
+    later = pj.simulate(model.extend("when X > 1 & time > 0 : k = 0;"), [40], method=method, seed=1)
+    assert later["counts"] < 1e-6

@@ -453,3 +453,11 @@ def test_a_function_that_stands_for_a_random_draw_is_not_read_as_its_mean(load):
     assert load({"X": 1}, DECAY, {"k": 1}, **options).species == ("X",)
     with pytest.raises(pj.ProppaError, match="'draw' stands for uniform"):
         load({"X": 1}, DECAY, {"k": 1}, events={"dose": ("time >= 2", {"X": "draw(0, 100)"})}, **options)
+
+
+def test_a_potential_may_be_negative_and_sets_no_scale_for_moles(load):
+    reactions = {"make": (" -> X", "1e-24"), "decay": ("X -> ", "20 * X")}
+    options = {"rates": {"V": "-0.1 * V"}, "events": {"reset": ("time >= 4", {"V": "-70"})}}
+    counts = pj.simulate(load({"X": 0}, reactions, {"V": -65}, unit="mole", **options), [1, 5], method="ode")
+    expected = [[5e-26, -65 * math.exp(-0.1)], [5e-26, -70 * math.exp(-0.1)]]
+    np.testing.assert_allclose(counts["counts"].sel(species=["X", "V"])[0], expected, rtol=1e-6)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.lax import stop_gradient
+from scipy.sparse.csgraph import connected_components
 
 from proppa_jax.approximation.failures import Failure
 from proppa_jax.approximation.matrices import looped_product, lyapunov_solver, small_inverse
@@ -18,6 +19,8 @@ from proppa_jax.network.expressions import TIME, evaluate
 # An amount is followed to full relative accuracy down to this share of one unit. The unit is a molecule, or
 # the least initial amount where amounts are not counts; or the largest amount so far, if that is less.
 _SMALLEST_SHARE = 1e-9
+# In moles. Species that start empty may be in other units than the rest, and so may be this much smaller.
+_ONE_MOLECULE = 1e-24
 # Up to this many entries, implicit steps use the whole Jacobian.
 _MOST_DENSE = 120
 
@@ -29,13 +32,17 @@ class MomentProblem:
     guarded: tuple[int, ...] = ()  # the species that fail the solve by going below zero or past a bound
     frozen: bool = False  # whether the laws read time as 0
     unit: Any = 1.0
+    is_unscaled: Any = None  # whether each species, and all that reactions link it to, start at zero
     gaps: Any = None  # those of `Triggers`, if a solve is to halt when one changes sides
 
     def for_start(self, amounts: jax.Array) -> "MomentProblem":
         if not self.system.network.deterministic:
             return self
         sizes = jnp.abs(stop_gradient(amounts))
-        return replace(self, unit=jnp.where(sizes > 0, sizes, 1.0).min(initial=1.0))
+        is_changed = self.system.network.stoichiometry != 0
+        _, families = connected_components(is_changed.T @ is_changed)
+        is_unscaled = ~((families[:, None] == families) & (sizes > 0)).any(axis=1)
+        return replace(self, unit=jnp.where(sizes > 0, sizes, 1.0).min(initial=1.0), is_unscaled=is_unscaled)
 
     def probed(self, state: jax.Array, peak: jax.Array) -> jax.Array:
         """With a fresh perturbation, for a change that may stir the derivatives even if the state rests."""
@@ -65,7 +72,7 @@ class MomentProblem:
         mean, covariance, perturbations = system.unpack(magnitude)
         if covariance is None:
             # The perturbation starts as large as the mean, and needs fewer digits.
-            return system.pack(mean + floor, None, 10 * (perturbations + mean[:, None] + floor))
+            return system.pack(mean + floor, None, 10 * (perturbations + (mean + floor)[:, None]))
         sd = jnp.sqrt(self._variances(magnitude) + 1e-6 * mean + floor)
         # The transition matrix has the modes of the covariance, so steps that suit one suit the other.
         return system.pack(mean + floor, sd[:, None] * sd, jnp.full_like(perturbations, jnp.inf))
@@ -125,7 +132,11 @@ class MomentProblem:
         return correct, _bound(jacobian)
 
     def _floor(self, peak: jax.Array) -> jax.Array:
-        return _SMALLEST_SHARE * jnp.clip(peak, 1e-100, self.unit)
+        floor = _SMALLEST_SHARE * jnp.clip(peak, 1e-100, self.unit)
+        if self.is_unscaled is None:
+            return floor
+        is_unscaled = jnp.pad(self.is_unscaled, (0, len(self.system.names) - len(self.is_unscaled)))
+        return jnp.where(is_unscaled, jnp.minimum(floor, _SMALLEST_SHARE * _ONE_MOLECULE * self.unit), floor)
 
     def _outside(self, mean: jax.Array, peak: jax.Array) -> jax.Array:
         lower, upper = self.system.ranges

@@ -50,7 +50,7 @@ def initial_moments(network: Network, numbers: Mapping[str, Any], starts: Any = 
 def start(problem: MomentProblem, mean: jax.Array, variance: jax.Array, accuracy: Accuracy) -> Progress:
     """The solver at time 0, for independent initial counts with these moments. No event has fired yet."""
     system, network = problem.system, problem.system.network
-    may_be_negative = bool(network.deterministic) and not problem.guarded
+    may_be_negative = bool(network.deterministic) & ~np.isin(np.arange(len(mean)), problem.guarded)
     valid = (((mean >= 0) | may_be_negative) & (variance >= 0) & jnp.isfinite(mean + variance)).all()
     if carried := timeline.carried_variables(network):
         variables = timeline.starting_variables(network, problem.numbers)
@@ -59,6 +59,7 @@ def start(problem: MomentProblem, mean: jax.Array, variance: jax.Array, accuracy
     failure = jnp.where(valid, _propensity_fault(problem, mean), Failure.BAD_START)
     covariance = jnp.diag(variance)
     if network.stationary:
+        network.require_rest_without_events("use 'ssa' with a burn_in")
         resting = replace(problem, system=system_for(network, system.closure))
         settled = settle(
             resting, begin(resting, _packed(resting.system, mean, covariance)).failing(failure), accuracy

@@ -47,6 +47,7 @@ class _Builder:
         self.species = tuple(dict.fromkeys([*description.species, *self.composition.populations]))
         self.position = {name: index for index, name in enumerate(self.species)}
         reactions = {name: list(variants) for name, variants in self.composition.variants.items()}
+        self.least = -math.inf if description.deterministic else 0.0
         self.outline = Outline(description, self.species, reactions)
         self.scope = self.outline.scope
 
@@ -56,7 +57,7 @@ class _Builder:
         reactions = tuple(reaction for law in description.laws.values() for reaction in self.react(law))
         uncertain, notices = self.uncertain(plain_factors(reactions, outline.network.definitions))
         bounds = {name: self.bounds(name, entry) for name, entry in description.bounds.items()}
-        events = Events(outline, description.definitions, bounds)
+        events = Events(outline, description.definitions, bounds, self.least)
         network = replace(
             outline.network,
             reactions=reactions,
@@ -168,7 +169,7 @@ class _Builder:
         self, population: syntax.Population, bounds: Mapping[str, tuple[float, float]]
     ) -> Expr | Random | Distribution:
         count, species = population.count, population.species
-        lower, upper = bounds.get(species, (0, math.inf))
+        lower, upper = bounds.get(species, (self.least, math.inf))
         if isinstance(count, syntax.Call) and is_distribution(count):
             random = self.random(count)
             for argument in random.arguments:

@@ -22,6 +22,7 @@ class Events:
     outline: Outline
     definitions: Mapping[str, syntax.Definition]
     bounds: Mapping[str, tuple[float, float]]
+    least: float  # of a species that has no bounds
 
     def build(self, event: syntax.Event) -> Event:
         assignments = self._assignments(event)
@@ -101,7 +102,7 @@ class Events:
             return "It must be finite."
         if name not in self.outline.state:
             return None
-        lower, upper = self.bounds.get(name, (0, math.inf))
+        lower, upper = self.bounds.get(name, (self.least, math.inf))
         if lower - ROUNDING <= value <= upper + ROUNDING:
             return None
         return f"Its bounds are {lower:g} and {upper:g}." if name in self.bounds else "It must be 0 or more."

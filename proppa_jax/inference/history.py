@@ -3,13 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
-from proppa_jax.network.expressions import TIME, Expr, evaluate, names_in
-from proppa_jax.network.functions import Both, Either
-from proppa_jax.network.intervals import enclose
+from proppa_jax.network.expressions import Expr, evaluate, names_in
+from proppa_jax.network.intervals import may_hold
 from proppa_jax.network.network import Event, Network, Random
 from proppa_jax.network.observations import Observations
 
@@ -23,7 +21,7 @@ def history_of(network: Network, data: Observations, draws: Mapping[str, np.ndar
 
         def may_fire(event: Event) -> bool:
             if event.time is None:
-                return _may_hold(network.expanded(event.condition), numbers, last)
+                return may_hold(network.expanded(event.condition), numbers, last)
             return not np.all(evaluate(event.time, numbers, np) > last)
 
         return _with_events(network, tuple(map(may_fire, network.events)))
@@ -47,12 +45,3 @@ def sources_of(network: Network) -> set[str]:
 def _with_events(network: Network, kept: tuple[bool, ...]) -> Network:
     events = tuple(event for event, is_kept in zip(network.events, kept, strict=True) if is_kept)
     return network if all(kept) else replace(network, events=events)
-
-
-def _may_hold(condition: Expr, numbers: Mapping[str, Any], last: np.ndarray) -> bool:
-    if names_in(condition) <= {*numbers, TIME}:
-        return not np.all(enclose(condition, numbers, 0 * last, last, np).high == 0)
-    if isinstance(condition, Both | Either):
-        parts = [_may_hold(part, numbers, last) for part in condition.args]
-        return all(parts) if isinstance(condition, Both) else any(parts)
-    return True

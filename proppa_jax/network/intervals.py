@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 import sympy
 
 from proppa_jax.network import functions
@@ -31,6 +32,16 @@ def enclose(
     """The values that an expression can take from `start` to `end`, with all but the time held."""
     with as_written():
         return _Enclosure(values, Interval(start, end), xp).of(expression)
+
+
+def may_hold(condition: Expr, numbers: Mapping[str, Any], until: Any) -> bool:
+    """Whether the time and these concrete numbers leave a condition a chance, from time 0 to `until`."""
+    if names_in(condition) <= {*numbers, TIME}:
+        return not np.all(enclose(condition, numbers, 0 * until, until, np).high == 0)
+    if isinstance(condition, functions.Both | functions.Either):
+        parts = [may_hold(part, numbers, until) for part in condition.args]
+        return all(parts) if isinstance(condition, functions.Both) else any(parts)
+    return True
 
 
 class _Enclosure:

@@ -24,6 +24,7 @@ from proppa_jax.network.expressions import (
     variable_name,
 )
 from proppa_jax.network.functions import Table
+from proppa_jax.network.intervals import may_hold
 
 COUNT_FAMILIES = ("Poisson", "Binomial", "NegativeBinomial")
 
@@ -237,6 +238,14 @@ class Network:
                 raise ProppaError(
                     f"The method '{method}' cannot honour '{event.label}', which depends on the exact path. "
                     "Use 'ssa' to simulate and 'abc' to fit, or 'ode' for either."
+                )
+
+    def require_rest_without_events(self, advice: str) -> None:
+        for event in self.events:
+            if event.condition is not None and may_hold(self.expanded(event.condition), {}, 0.0):
+                raise ProppaError(
+                    f"'{event.label}' may fire before time 0, so a stationary start cannot be found. "
+                    f"Add '& time > 0' to its condition, or {advice}."
                 )
 
     def require_inputs_until(self, end: float) -> None:

@@ -79,11 +79,7 @@ class _Watched(NamedTuple):
 
 class Settler:
     def __init__(self, network: Network, example: Start, executor: str, redraw: Redraw | None) -> None:
-        for event in network.events:
-            if event.time is None:
-                raise ProppaError(
-                    f"How long a process with '{event.label}' takes to settle cannot be judged. Set burn_in."
-                )
+        network.require_rest_without_events("set burn_in")
         network = network.held
         self._network, self._laws = network, jump_laws(network)
         rule = DirectMethod(network, dict(enumerate(self._laws)), np.dtype(np.float64), redraw)

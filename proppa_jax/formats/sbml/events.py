@@ -136,7 +136,7 @@ class _Reading:
                     "which is not supported. Use two events."
                 )
             named = symbols.expression(symbols.as_named(key, symbols.text(value)), where)
-            least, fixed = 0 if key in symbols.state else -math.inf, symbols.value(named)
+            least, fixed = 0 if key in symbols.species else -math.inf, symbols.value(named)
             if not symbols.varies(named) and not (math.isfinite(fixed) and fixed >= least):
                 raise ProppaError(
                     f"{where} sets '{key}' to {fixed:g}, which it cannot be. Check its numbers."

@@ -65,8 +65,9 @@ def _plain(text: str) -> str:
 def _check_species(symbols: Symbols) -> None:
     if not symbols.initial:
         raise ProppaError("The model has no species, other than any that rules define. Add one.")
+    amounts = {symbols.name[key] for key in symbols.species}  # a parameter with a rate rule may be negative
     for name, amount in symbols.initial.items():
-        if not 0 <= (value := symbols.value(amount)) < math.inf:
+        if not math.isfinite(value := symbols.value(amount)) or (value < 0 and name in amounts):
             raise ProppaError(f"'{name}' starts at {value:g}. An amount must be finite, and 0 or more.")
     for key, species in symbols.species.items():
         compartment = symbols.compartment(key)
