@@ -76,7 +76,7 @@ def test_nuts_resumes_on_a_truncation_that_grew(tmp_path, monkeypatch):
     # With no margin around the mode, the draws outgrow the first space that serves it.
     monkeypatch.setattr(gradient_fit, "_REACH", 0.01)
     model = pj.parse("k = Gamma(1, 0.1); kineticLawOf r : k; X = r >>; X[0] measure y ~ Binomial(X, 0.1);")
-    call = {"model": model, "data": pd.DataFrame({"time": [1], "y": [40]}), "method": "exact", "seed": 1}
+    call = {"model": model, "data": pd.DataFrame({"time": [1], "y": [4]}), "method": "exact", "seed": 1}
 
     def is_last_round(_, state):
         rounds, chain = (state.get(f"/fit/work/rounds/{part}") for part in ("", "draws/work/chain 0/"))
