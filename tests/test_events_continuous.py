@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.integrate
 import sympy
@@ -11,6 +12,7 @@ import proppa_jax as pj
 from proppa_jax.network import timeline
 from proppa_jax.network.expressions import TIME, symbol
 from proppa_jax.network.switches import Switches
+from tests.reference import assert_mean
 
 pytestmark = pytest.mark.filterwarnings("error::proppa_jax.ProppaWarning")
 
@@ -299,3 +301,20 @@ def test_a_steady_state_has_its_rule_defined_species():
     model = pj.Model({"make": ("-> X", "8"), "decay": ("X ->", "X")}, initial={"X": 0})
     rest = pj.steady_state(model.extend("species Half = X / 2;")).sel(species="Half", species_2="Half")
     np.testing.assert_allclose([rest["mean"], rest["covariance"]], [4, 2], 1e-7)
+
+
+@pytest.mark.long
+def test_chains_cross_the_rows_that_an_event_time_straddles():
+    model = pj.parse("""
+        t0 = Uniform(0, 6); dose = Uniform(0, 10); decay = [0.3 * A]; A = decay <<; A[10]
+        at t0 : A = A + 2 * dose; measure y ~ Gaussian(A / 2, 1);
+    """)
+    data = pd.DataFrame({"time": np.arange(1, 7), "y": [3.9, 2.6, 3.9, 4.2, 3.0, 2.4]})
+    t0, dose, time = np.ix_(np.arange(0.005, 6, 0.01), np.arange(0.01, 10, 0.02), data["time"])
+    mean = 5 * np.exp(-0.3 * time) + (time >= t0) * dose * np.exp(-0.3 * (time - t0))
+    weights = np.exp(-np.square(data["y"].values - mean).sum(axis=2) / 2).sum(axis=1)
+    fit = pj.infer(model, data, method="ode", n_samples=20_000, seed=1)
+    draws, ess = fit.posterior["t0"].values, pj.summary(fit)["ess"]["t0"]
+    assert ess > 1000
+    for row in (2, 3):
+        assert_mean(draws < row, np.average(t0.ravel() < row, weights=weights), ess)

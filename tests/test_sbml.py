@@ -461,3 +461,10 @@ def test_a_potential_may_be_negative_and_sets_no_scale_for_moles(load):
     counts = pj.simulate(load({"X": 0}, reactions, {"V": -65}, unit="mole", **options), [1, 5], method="ode")
     expected = [[5e-26, -65 * math.exp(-0.1)], [5e-26, -70 * math.exp(-0.1)]]
     np.testing.assert_allclose(counts["counts"].sel(species=["X", "V"])[0], expected, rtol=1e-6)
+
+
+def test_a_model_in_moles_predicts_by_its_rate_equations(load):
+    model = load({"X": 1}, DECAY, {"k": 1}, unit="mole").extend("k = Uniform(0, 3);")
+    np.testing.assert_allclose(
+        pj.predict(model, {"k": [1, 2]}, [1])["counts"][:, 0, 0], np.exp([-1, -2]), rtol=1e-6
+    )

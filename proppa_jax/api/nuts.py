@@ -21,7 +21,6 @@ from proppa_jax.inference.progress import Bar, progress_bar
 from proppa_jax.likelihood.joint import LIKELIHOODS
 from proppa_jax.network.network import Network
 from proppa_jax.network.observations import Observations
-from proppa_jax.network.printing import event_text
 from proppa_jax.simulation.failures import failure_text
 
 _N_CHAINS, _N_WARMUP, _TARGET_ACCEPT, _MAX_TREE_DEPTH = 4, 200, 0.85, 10
@@ -77,7 +76,6 @@ def fit_by_nuts(
             "n_cut_off": cut_off.total(),
             "n_modes": len(found),
             **{name: getattr(tuning, name) for name in ("n_warmup", "target_accept", "thinning")},
-            **({"events": "; ".join(map(event_text, network.events))} if network.events else {}),
         },
         report=(
             f"NUTS, {tuning.n_chains} chains, {n_gradients / n_samples:.1f} gradients a draw; "

@@ -32,7 +32,7 @@ def predict(
         fit: What `infer` returns, any ArviZ result, or a dict of draws.
         params: Values that take the place of the draws or of the model's constants, such as a dose.
         n_paths: If not the number of draws, the draws are taken at even spacing.
-        options: Those of `simulate`.
+        options: Those of `simulate`. A model that has only rate equations takes the method "ode" unasked.
     """
     network = arguments.network_of(model)
     given = arguments.known_params(network, params)
@@ -45,6 +45,7 @@ def predict(
             "values. To follow each series, use pj.forecast."
         )
     n_paths = len(next(iter(draws.values())))
+    options.setdefault("method", "ode" if network.deterministic else "ssa")
     return simulate(model, times, params={**draws, **given}, n_paths=n_paths, seed=seed, **options)
 
 

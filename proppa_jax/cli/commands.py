@@ -133,6 +133,7 @@ def predict(
     points: opt.Points = 101,
     paths: opt.PathsFromDraws = None,
     values: opt.Values = None,
+    method: Annotated[str | None, Option(help="ssa, tau-leap, cle, hybrid or ode.")] = None,
     seed: opt.Seed = None,
     out: opt.Output = None,
     max_events: opt.MaxEvents = None,
@@ -146,7 +147,12 @@ def predict(
     cluster.join(distributed)
     output.prepare(out, [model, fit])
     chosen = opt.given(
-        params=opt.values(values), n_paths=paths, seed=seed, max_events=max_events, executor=executor
+        params=opt.values(values),
+        n_paths=paths,
+        method=method,
+        seed=seed,
+        max_events=max_events,
+        executor=executor,
     )
     output.paths(pj.predict(pj.load(model), read_draws(fit), opt.grid(until, points), **chosen), out)
 

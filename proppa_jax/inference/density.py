@@ -21,7 +21,8 @@ class Evaluation(NamedTuple):
 class Density:
     """Every parameter of the space must be continuous."""
 
-    def __init__(self, space: ParameterSpace, likelihood: JointLikelihood) -> None:
+    def __init__(self, space: ParameterSpace, likelihood: JointLikelihood, may_jump: bool = False) -> None:
+        self.may_jump = may_jump  # as it does where the uncertain time of an event crosses a row
         self.space, self.likelihood, self.size = space, likelihood, space.size
         self._compiled = jax.jit(self.traced)
         self._points = jax.jit(jax.vmap(self._point))

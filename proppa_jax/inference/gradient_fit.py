@@ -21,6 +21,7 @@ from proppa_jax.inference.space import ParameterSpace
 from proppa_jax.inference.walls import confined
 from proppa_jax.likelihood.joint import JointLikelihood
 from proppa_jax.network import priors
+from proppa_jax.network.expressions import names_in
 from proppa_jax.network.network import Network
 from proppa_jax.simulation.failures import failure_text
 
@@ -40,7 +41,8 @@ def density_for(network: Network, likelihood: JointLikelihood) -> Density:
                 f"Gradients need continuous parameters, and the prior of {name} is discrete. "
                 "Write an uncertain count in the initial state itself, as in X[Poisson(50)], or use 'abc'."
             )
-    return Density(ParameterSpace(network.priors), likelihood)
+    timing = network.sources(*names_in(*(event.time for event in network.events if event.time is not None)))
+    return Density(ParameterSpace(network.priors), likelihood, may_jump=not timing.isdisjoint(network.priors))
 
 
 def located(

@@ -24,6 +24,8 @@ from proppa_jax.inference.modes import Mode
 from proppa_jax.inference.progress import Bar
 
 _JUMP_DEGREES_OF_FREEDOM = 5
+# A trajectory's error in energy is taken as this many times that of one step.
+_STEPS_PER_ERROR = 4
 
 storable(Evaluation)
 storable(Mode)
@@ -82,10 +84,11 @@ class _Kernel:
         adaptation = state.adaptation
         momentum_key, tree_key = jax.random.split(jax.random.key(seed))
         momentum = adaptation.mass_matrix_sqrt @ jax.random.normal(momentum_key, state.whitened.shape)
+        first = IntegratorState(state.whitened, momentum, state.at.energy, state.at)
         tree = build_tree(
             leapfrog,
             euclidean_kinetic_energy,
-            IntegratorState(state.whitened, momentum, state.at.energy, state.at),
+            first,
             adaptation.inverse_mass_matrix,
             adaptation.step_size,
             tree_key,
@@ -100,12 +103,19 @@ class _Kernel:
             "n_steps": tree.num_proposals,
             "step_size": adaptation.step_size,
         }
-        adaptation = jax.lax.cond(
-            index < self._n_warmup,
-            lambda: self._adapt(index, statistics["acceptance_rate"], (tree.z_proposal,), adaptation),
-            lambda: adaptation,
-        )
-        return _State(tree.z_proposal, tree.z_proposal_grad, adaptation), statistics
+
+        def adapted() -> Any:
+            rate, mass = statistics["acceptance_rate"], adaptation.inverse_mass_matrix
+            if self._density.may_jump:
+                # No step is short enough to smooth a jump, so a trajectory that meets one says nothing of
+                # the step size. A single step rarely meets it.
+                ends = first, leapfrog(adaptation.step_size, mass, first)
+                before, after = (end.potential_energy + euclidean_kinetic_energy(mass, end.r) for end in ends)
+                rate = jnp.maximum(rate, jnp.exp(-_STEPS_PER_ERROR * jnp.abs(after - before)))
+            return self._adapt(index, rate, (tree.z_proposal,), adaptation)
+
+        following = jax.lax.cond(index < self._n_warmup, adapted, lambda: adaptation)
+        return _State(tree.z_proposal, tree.z_proposal_grad, following), statistics
 
 
 _kernel_for = lru_cache(maxsize=8)(_Kernel)

@@ -216,7 +216,7 @@ class Planner:
         changes = lattice.is_tally.any() or lattice.is_timed or not lattice.network.stationary
         durations, blank = np.diff(times, prepend=0) * changes, np.full(rows.shape[1], np.nan)
         levels, useful = np.zeros(alive.sum(), int), self._reader.leading_to(blank)
-        reached = self._explore(states[alive], levels, events, durations.any(), box, useful, blank)
+        reached = self._explore(states[alive], levels, events, bool(durations.any()), box, useful, blank)
         window, index = reached.space, self._stored(reached, box)
         is_truncated = bool(_cut_at(origin) or window.cut_entries or len(reached.outside))
         timings = zip(durations, earlier(times), times, strict=True)

@@ -219,7 +219,7 @@ class Reach:
 def _histories(network: Network, points: Points) -> tuple[jax.Array, dict, dict]:
     """With axes (point, event): its time, and the variables before and after it."""
 
-    def history(numbers: Mapping[str, jax.Array]) -> tuple:
+    def history(numbers: Mapping[str, Any]) -> tuple:
         times = timeline.event_times(network, numbers)
 
         def fire(variables: dict, place: jax.Array) -> tuple:
@@ -229,7 +229,7 @@ def _histories(network: Network, points: Points) -> tuple[jax.Array, dict, dict]
 
         # An event that never fires comes last, so it changes nothing that another reads.
         order = jnp.argsort(times, stable=True)
-        turns = lax.scan(fire, timeline.starting_variables(network, numbers), order)[1]
+        turns: Any = lax.scan(fire, timeline.starting_variables(network, numbers), order)[1]
         return times, *jax.tree.map(lambda each: each[jnp.argsort(order)], turns)
 
     return jax.vmap(history)(points)

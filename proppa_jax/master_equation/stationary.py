@@ -5,7 +5,8 @@ the time spent in each transient state, and each closed class's law relative to 
 leave the truncation are ignored within a closed class, and lose their mass from a transient state.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +15,14 @@ from jax import lax
 from scipy import sparse
 from scipy.sparse import csgraph
 
+from proppa_jax.executors.one_kernel import as_one_kernel
 from proppa_jax.master_equation import logs
 from proppa_jax.master_equation.states import OFF, Space, refuse_size
 from proppa_jax.master_equation.uniformisation import MAX_WORK
 
 _MAX_BAND_ENTRIES = 3 * 10**7
+# Along such a band, dispatching a step's operations costs more than their arithmetic.
+_NARROW_BAND = 8
 
 
 class Chain(NamedTuple):
@@ -69,6 +73,7 @@ def settle(
     width: int,
     watched: jax.Array | int,
     always_certain: bool,
+    is_forward_only: bool = False,
 ) -> Settled:
     """From log probabilities at the `start`. The doubt counts the edges of the `watched` entries."""
     n, (targets, cuts, classes, is_certain) = len(start), map(jnp.asarray, chain)
@@ -81,7 +86,8 @@ def settle(
     pinned = (classes == places) | passed
     leaks = jnp.where(pinned, 1.0, jnp.where(absorbed | transient & is_cut, rates, 0.0).sum(axis=0))
     sources = jnp.where(transient & ~passed, jnp.exp(start), pinned)
-    times, is_solved = _occupancy(jnp.where(inner, rates, 0.0), targets, leaks, sources, width)
+    scan = _scan_as_one_kernel if is_forward_only and width <= _NARROW_BAND else lax.scan
+    times, is_solved = _occupancy(jnp.where(inner, rates, 0.0), targets, leaks, sources, width, scan)
 
     groups, first_class = jnp.where(transient, n, classes), classes[jnp.argmin(transient)]
     closed = jnp.where(transient, -jnp.inf, times)
@@ -102,8 +108,17 @@ def settle(
     return Settled(law, doubt, is_solved & ~(passed & (cuts != OFF) & (rates == 0)).any())
 
 
+def _scan_as_one_kernel(*arguments: Any, **options: Any) -> Any:
+    return as_one_kernel(lambda: lax.scan(*arguments, **options))
+
+
 def _occupancy(
-    rates: jax.Array, targets: jax.Array, leaks: jax.Array, sources: jax.Array, width: int
+    rates: jax.Array,
+    targets: jax.Array,
+    leaks: jax.Array,
+    sources: jax.Array,
+    width: int,
+    scan: Callable[..., Any],
 ) -> tuple[jax.Array, jax.Array]:
     """The log of the time spent in each state by mass that enters at `sources` and leaves by `leaks`.
 
@@ -129,7 +144,7 @@ def _occupancy(
         )
 
     turns = jnp.arange(n + m, dtype=jnp.uint32) % m
-    records = logs.log(lax.scan(eliminate, jnp.zeros((m + 1, m + 1)), (turns, arriving))[1][m:])
+    records = logs.log(scan(eliminate, jnp.zeros((m + 1, m + 1)), (turns, arriving))[1][m:])
     is_own = slots == turns[:n, None]
     pivots = jnp.where(is_own, records, 0.0).sum(axis=1)
     shares = jnp.where(is_own, -jnp.inf, logs.divided(records, pivots[:, None]))
@@ -140,4 +155,4 @@ def _occupancy(
         return jnp.where(slots == slot, time, recent), time
 
     outside = jnp.where(slots == m, 0.0, -jnp.inf)
-    return lax.scan(substitute, outside, (turns[:n], shares), reverse=True)[1], jnp.isfinite(pivots).all()
+    return scan(substitute, outside, (turns[:n], shares), reverse=True)[1], jnp.isfinite(pivots).all()

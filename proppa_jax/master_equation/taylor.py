@@ -6,7 +6,7 @@ so the terms' sizes are summed too, and tell the caller how many digits cancelle
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -84,7 +84,7 @@ def _until_ended(
 ) -> Sum:
     nothing = jnp.zeros_like(start)
     terms = [start, *[nothing] * (flow.polynomials.shape[1] - 1)]
-    first = (0.0, terms, nothing, nothing, scale, jnp.array(False))
+    first: tuple[Any, ...] = (0.0, terms, nothing, nothing, scale, jnp.array(False))
     n_steps, _, total, size, scale, _ = lax.while_loop(lambda s: ~s[-1] & (s[0] < limit), body, first)
     return Sum(total, size, scale, n_steps)
 
