@@ -132,23 +132,30 @@ def test_chains_that_cannot_mix_are_flagged(model, data, fits):
     assert stuck.posterior["k"].notnull().all()
 
 
+def test_a_job_in_which_every_fit_fails_still_gives_a_result(model, fits):
+    with pytest.warns(pj.ProppaWarning, match="1 data set: 1 failed"):
+        failed = pj.infer_many(
+            model, pd.DataFrame({"gene": [2.5], "time": 1, "dose": 1, "y": 1e200}), **SETTINGS
+        )
+    assert failed.posterior["k"].shape == (1, 4, 100)
+    assert pj.summary(failed).loc[2.5, "mean"].isna().all()
+
+
+def test_one_fit_can_be_selected(fits):
+    pd.testing.assert_series_equal(
+        pj.summary(fits.sel(gene="m"))["ess"], pj.summary(fits).loc["m", "ess"], check_names=False
+    )
+
+
 def test_an_interrupted_job_resumes_and_a_changed_one_is_refused(model, data, fits, tmp_path, monkeypatch):
     attempt, attempted = batch._Run._attempt, []
 
     def once(run, chunk):
-        attempt(run, chunk)
-        attempted.extend(task.place for task in chunk.tasks)
-        run._stop.set()
+        attempt(run, chunk._replace(tasks=chunk.tasks[:2]))
+        attempted.extend(task.place for task in chunk.tasks[:2])
         raise KeyboardInterrupt
 
     monkeypatch.setattr(batch, "_n_cores", lambda: 1)
-    monkeypatch.setattr(
-        batch._Run,
-        "_chunks",
-        lambda run, tasks, _: [
-            batch._Chunk(due[:2], 16) for due in [[task for task in tasks if run._is_due(task.place)]]
-        ],
-    )
     monkeypatch.setattr(batch._Run, "_attempt", once)
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):

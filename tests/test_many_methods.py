@@ -13,6 +13,8 @@ import pytest
 from scipy import special, stats
 
 import proppa_jax as pj
+from proppa_jax.api.data import observations_of
+from proppa_jax.workflow.padding import for_moments
 from tests.reference import Z, assert_mean, assert_sd
 from tests.test_many import COUNTS, LINE, SETTINGS, lines
 
@@ -121,6 +123,22 @@ def test_histograms_side_by_side_as_on_a_gpu(monkeypatch):
         assert_mean(
             fits.posterior["k"].sel(gene=label).values, mean, pj.summary(fits).loc[(label, "k"), "ess"]
         )
+
+
+def test_padding_leaves_the_density_of_series_and_snapshots_with_an_event_as_it_is(x64):
+    model = pj.parse(TURNOVER + "at 1 : dose = 0; measure y ~ Poisson(X);")
+    rng = np.random.default_rng(4)
+    table = pd.DataFrame({"time": rng.choice([0.5, 1, 1.5, 2, 3], 30), "dose": rng.choice([1, 2, 3], 30)})
+    table["y"] = np.where(rng.random(30) < 0.2, np.nan, rng.poisson(20, 30))
+    data = [
+        pj.read_data(table.drop_duplicates(["time", "dose"]), series="dose"),
+        pj.read_data(table, snapshots=True),
+    ]
+    scorer, arrays = for_moments(model.network, "normal", observations_of(model, data), ())
+    params = {"k": 30.0, "d": 0.8}
+    padded = jax.jit(scorer.score)(params, arrays, 0).pointwise.sum()
+    assert np.isfinite(padded)
+    np.testing.assert_allclose(padded, pj.log_likelihood(model, data, method="normal")(params), rtol=1e-9)
 
 
 def test_separate_modes_get_their_own_shares_of_the_draws():

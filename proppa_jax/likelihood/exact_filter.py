@@ -90,6 +90,8 @@ def has_digits(log_joint: jax.Array, densities: jax.Array) -> jax.Array:
 class Filter:
     """One series under one set of parameters. Only the edges of the `watched` entries count as error."""
 
+    is_forward_only = False  # whether no derivative is ever taken backwards
+
     def __init__(
         self,
         lattice: Lattice,
@@ -141,7 +143,9 @@ class Filter:
             rates = self._lattice.at_outset.shapes(self._numbers, origin.states)
             rates, faults = _screened(rates, origin.chain.cuts, is_real)
             is_certain = bool(np.all(plan.origins.chain.is_certain))
-            lower, doubt, is_solved = settle(lower, rates, origin.chain, plan.width, watched, is_certain)
+            lower, doubt, is_solved = settle(
+                lower, rates, origin.chain, plan.width, watched, is_certain, self.is_forward_only
+            )
             # The mass in doubt might belong to any state.
             tails = logs.log_add(doubt, logs.log_sum(tails))
             fault = faults.max()

@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 
 from proppa_jax.likelihood.exact_filter import Belief, Filter, Outcome, has_digits, pick
-from proppa_jax.likelihood.exact_plan import NO_ROW, Plan
+from proppa_jax.likelihood.exact_plan import NO_ROW, Plan, Step
 from proppa_jax.likelihood.exact_rows import RowReader
 from proppa_jax.master_equation import logs
 from proppa_jax.master_equation.states import refuse_size
@@ -60,22 +60,9 @@ class Histograms:
 
     def run(self, walk: Filter, rows: jax.Array) -> Outcome:
         def visit(belief: Belief, place: jax.Array) -> tuple:
-            step = walk.step_at(place)
-            states, cells = walk.window(step).states, rows[jnp.asarray(self._rows)[walk.series, place]]
-            if self._states is None:
-                fitting, densities = None, jax.vmap(lambda row: walk.densities(states, step.time, row))(cells)
-            else:
-                fitting = jnp.asarray(self._states)[walk.series, place]
-                densities = jax.vmap(walk.densities, (0, None, 0))(states[fitting], step.time, cells)
-                densities = jnp.where(fitting >= 0, densities, -jnp.inf)
-            fixed = lax.stop_gradient(densities)
-
-            def scores(law: jax.Array, densities: jax.Array) -> jax.Array:
-                return logs.log_sum((law if fitting is None else law[fitting]) + densities)
-
-            belief = walk.predict(belief, step, lambda law: has_digits(scores(law, fixed), fixed))
-            lower = scores(belief.lower, densities)
-            return belief, (lower, lower if belief.upper is None else scores(belief.upper, fixed))
+            cells = rows[jnp.asarray(self._rows)[walk.series, place]]
+            fitting = None if self._states is None else jnp.asarray(self._states)[walk.series, place]
+            return score_bins(walk, belief, walk.step_at(place), cells, fitting)
 
         by_bin: tuple[jax.Array, jax.Array]
         belief, by_bin = lax.scan(visit, walk.start(), jnp.arange(self._rows.shape[1]))
@@ -87,3 +74,23 @@ class Histograms:
         doubt = jnp.where(walk.step_at(jnp.array(0)).is_truncated, jnp.nan, 0.0)
         error = jnp.where(impossible == NO_ROW, jnp.abs(upper - lower).sum() + belief.dropped, doubt)
         return Outcome(lower, lax.stop_gradient(error), belief.failure, impossible)
+
+
+def score_bins(
+    walk: Filter, belief: Belief, step: Step, cells: jax.Array, fitting: jax.Array | None
+) -> tuple:
+    """The belief at the step's time, and the lower and upper log probability of a cell in each bin."""
+    states = walk.window(step).states
+    if fitting is None:
+        densities = jax.vmap(lambda row: walk.densities(states, step.time, row))(cells)
+    else:
+        densities = jax.vmap(walk.densities, (0, None, 0))(states[fitting], step.time, cells)
+        densities = jnp.where(fitting >= 0, densities, -jnp.inf)
+    fixed = lax.stop_gradient(densities)
+
+    def scores(law: jax.Array, densities: jax.Array) -> jax.Array:
+        return logs.log_sum((law if fitting is None else law[fitting]) + densities)
+
+    belief = walk.predict(belief, step, lambda law: has_digits(scores(law, fixed), fixed))
+    lower = scores(belief.lower, densities)
+    return belief, (lower, lower if belief.upper is None else scores(belief.upper, fixed))

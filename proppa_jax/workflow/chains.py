@@ -110,7 +110,7 @@ class Chains:
         kept = np.full((len(owners), (lengths // thinning).max(), n_reported + size), np.nan)
         n_done, n_ticks, is_spent = np.zeros(len(owners), int), 0, np.zeros(n_fits, bool)
         # One long tree early in a warm-up is no reason to give up.
-        allowance = lengths * self.budget + 2.0 ** (self.tunings[0].max_tree_depth + 1)
+        allowance = np.maximum(lengths, 1) * self.budget + 2.0 ** (self.tunings[0].max_tree_depth + 1)
         going = np.flatnonzero(lengths[owners])
         while len(going):
             values = values.copy()  # the last call may still hold the old one

@@ -18,12 +18,12 @@ from proppa_jax.formats.starts import fixed_counts
 from proppa_jax.likelihood import exact_points
 from proppa_jax.likelihood.base import Params, Score
 from proppa_jax.likelihood.exact import TOLERANCE
-from proppa_jax.likelihood.exact_filter import FAILURES, Belief, Failure, Filter, has_digits
+from proppa_jax.likelihood.exact_filter import FAILURES, Belief, Failure, Filter
 from proppa_jax.likelihood.exact_plan import Planner
 from proppa_jax.likelihood.exact_rows import RowReader, check_exact_columns, counted_by
+from proppa_jax.likelihood.exact_snapshots import score_bins
 from proppa_jax.likelihood.exact_space import GUESS_STATES
 from proppa_jax.likelihood.measures import RowDensity
-from proppa_jax.master_equation import logs
 from proppa_jax.master_equation.lattice import lattice_of, on_host
 from proppa_jax.master_equation.starts import check_whole_starts, start_range
 from proppa_jax.master_equation.states import Box, entry_bits
@@ -91,6 +91,10 @@ class _Family:
 _family = lru_cache(maxsize=8)(_Family)
 
 
+class _Filter(Filter):
+    is_forward_only = True
+
+
 class _Corners(RowReader):
     """Points a planner to a box that is given."""
 
@@ -155,7 +159,7 @@ class _Scorer:
                 {**params, **own["constants"]},
                 own["classes"] if len(self._blank.labels) > 1 else jnp.array(0),
             )
-            walk = Filter(family.lattice, family.density, self._blank, self._plan, numbers, place, watched)
+            walk = _Filter(family.lattice, family.density, self._blank, self._plan, numbers, place, watched)
             first = walk.step_at(jnp.array(0))
 
             def visit(belief: Belief, parts: tuple) -> tuple:
@@ -222,20 +226,3 @@ def _histograms(times: np.ndarray, rows: np.ndarray) -> list[tuple[float, np.nda
         if len(counts):
             found.append((time, np.where(np.isinf(distinct), np.nan, distinct), counts))
     return found
-
-
-def score_bins(walk: Filter, belief: Belief, step: Any, cells: Any, fitting: Any) -> tuple:
-    states = walk.window(step).states
-    if fitting is None:
-        densities = jax.vmap(lambda row: walk.densities(states, step.time, row))(cells)
-    else:
-        densities = jax.vmap(walk.densities, (0, None, 0))(states[fitting], step.time, cells)
-        densities = jnp.where(fitting >= 0, densities, -jnp.inf)
-    fixed = lax.stop_gradient(densities)
-
-    def scores(law: jax.Array, densities: jax.Array) -> jax.Array:
-        return logs.log_sum((law if fitting is None else law[fitting]) + densities)
-
-    belief = walk.predict(belief, step, lambda law: has_digits(scores(law, fixed), fixed))
-    lower = scores(belief.lower, densities)
-    return belief, (lower, lower if belief.upper is None else scores(belief.upper, fixed))
