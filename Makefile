@@ -34,7 +34,7 @@ $(VENV)/.cuda: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev,cuda]'
 	touch $@
 
-GPU_TESTS ?= $(addprefix tests/test_,simulate.py simulator.py events.py approximate*.py stationary.py batches.py abc.py)
+GPU_TESTS ?= $(addprefix tests/test_,simulate.py simulator.py events.py approximate*.py stationary.py batches.py abc.py many*.py)
 
 # The statistical tests of the simulators, on each executor that a GPU has.
 test-gpu: $(VENV)/.cuda
@@ -57,14 +57,14 @@ $(PEERS)/.installed $(GPU_PEERS)/.installed:
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --requirement $^
 	touch $@
 
-BENCHMARKS ?= exact_simulation real_models abc_rumour exact_likelihood lna_likelihood nuts
+BENCHMARKS ?= exact_simulation real_models abc_rumour exact_likelihood lna_likelihood nuts many_fits
 
 bench: install $(PEERS)/.installed
 	for name in $(BENCHMARKS); do \
 		$(BIN)/python experiments/benchmarks/$$name.py --peers $(abspath $(PEERS))/bin/python || exit; \
 	done
 
-GPU_BENCHMARKS ?= gpu
+GPU_BENCHMARKS ?= gpu many_fits
 
 bench-gpu: $(VENV)/.cuda $(GPU_PEERS)/.installed
 	for name in $(GPU_BENCHMARKS); do \
