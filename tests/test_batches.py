@@ -1,6 +1,7 @@
 """Streams of simulations."""
 
 import itertools
+from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
@@ -61,3 +62,19 @@ def test_bad_arguments_are_refused_before_the_first_batch(arguments, message):
 def test_batches_follow_an_accelerators_memory(monkeypatch, bytes_each):
     monkeypatch.setattr(host, "accelerator_bytes", lambda: 4 << 30)
     assert (4 << 30) / 32 < bytes_each * host.batch_size(10**9, bytes_each) <= (4 << 30) / 8
+
+
+def test_each_stream_traces_its_summary_afresh():
+    @dataclass
+    class Scaled:
+        scale: float
+
+        def __call__(self, observed):
+            return self.scale * observed.sum()
+
+    summary = Scaled(1.0)
+    [first] = pj.simulate_batches(MODEL, TIMES, n_paths=8, seed=1, summary=summary)
+    summary.scale = 2.0
+    [second] = pj.simulate_batches(MODEL, TIMES, n_paths=8, seed=1, summary=summary)
+    np.testing.assert_array_equal(second["summary"], 2 * first["summary"])
+    assert not list(pj.simulate_batches(MODEL, TIMES, n_paths=0, start=8, seed=1))

@@ -11,6 +11,7 @@ from scipy import stats
 
 import proppa_jax as pj
 from proppa_jax.cli import main
+from proppa_jax.formats.results import read_draws
 from proppa_jax.workflow import batch
 from tests.reference import assert_mean, assert_sd
 
@@ -227,3 +228,22 @@ def test_snapshots_of_unequal_counts_give_their_gamma_posteriors():
         draws, ess = fits.posterior["k"].sel(gene=label).values, pj.summary(fits).loc[(label, "k"), "ess"]
         assert_mean(draws, law.mean(), ess)
         assert_sd(draws, law.std(), ess / 2)
+
+
+def test_a_prediction_from_one_fit_says_what_its_data_had_set(model, tmp_path):
+    table = lines(["a", "b"]).drop(columns="gene").astype({"dose": str})
+    table.loc[0, "dose"] = "1.0"
+    table.to_csv(tmp_path / "doses.csv", index=False)
+    fits = pj.infer_many(model, tmp_path / "doses.csv", by="dose", **SETTINGS)
+    assert fits.posterior["dose"].values.tolist() == [1, 2]
+    fits.sel(dose=2).to_netcdf(str(tmp_path / "one.nc"))
+    with pytest.warns(pj.ProppaWarning, match="The data set dose"):
+        pj.predict(model, read_draws(tmp_path / "one.nc"), [1], method="ode", n_paths=2)
+    with pytest.raises(pj.ProppaError, match=r"fits.sel\(dose=1\)"):
+        pj.predict(model, fits, [1])
+
+
+def test_a_mistyped_option_leaves_no_checkpoint(model, tmp_path):
+    with pytest.raises(pj.ProppaError, match="sssa"):
+        pj.infer_many(model, lines(["a"]), method="abc", simulator="sssa", checkpoint=tmp_path)
+    assert not (tmp_path / "proppa.checkpoint").exists()

@@ -1,5 +1,6 @@
 """A stream of simulations, in bounded memory."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 _MOST_PATHS, _MOST_BYTES = 10**6, 256 << 20
+_LAST_NUMBER = 2**62
 
 
 def simulate_batches(
@@ -36,7 +38,7 @@ def simulate_batches(
         n_paths: How many paths to yield. By default the length of the arrays in `params`, or else no end.
         batch_size: By default a million, or as many as fill 256 MB.
         start: The number of the first path. A path depends only on the seed and its number, so jobs with
-            one seed can split a range of paths, or resume it.
+            one seed can split a range of paths, or resume it. Arrays in `params` begin at that path.
         summary: A JAX function from one path's `observed`, (time, column), to an array. It runs on the
             device, and batches then hold `summary` in place of `counts` and `observed`.
         options: Those of `simulate`.
@@ -46,9 +48,15 @@ def simulate_batches(
         raise ProppaError("start goes on with the paths of one seed, so give that seed too.")
     if summary is not None and not callable(summary):
         raise ProppaError(f"summary must be a function written with jax.numpy; found {summary!r}.")
-    given, total = arguments.params_per_path(arguments.network_of(model), params, n_paths)
+    is_empty = n_paths is not None and not arguments.whole_number("n_paths", n_paths, least=0)
+    given, total = arguments.params_per_path(
+        arguments.network_of(model), params, None if is_empty else n_paths
+    )
     if n_paths is None and not any(value.ndim for value in given.values()):
-        total = 2**63 - 1 - first
+        total = _LAST_NUMBER
+    total = 0 if is_empty else min(total, _LAST_NUMBER - first)
+    # Compiled code is kept for each function, and the same one may read other values in a later stream.
+    traced_afresh = summary and functools.partial(summary)
     arguments.known_options("simulate_batches", options, list(inspect.signature(Simulation).parameters)[2:])
     job, chosen = Simulation(model, times, **options), arguments.chosen_seed(seed)
     job.check(given)
@@ -58,6 +66,8 @@ def simulate_batches(
     def batch(done: int) -> "xr.Dataset":
         n = min(size, total - done)
         own = {name: value[done : done + n] if value.ndim else value for name, value in given.items()}
-        return job.run(chosen, own, n, first + done, summary).assign_coords(path=first + done + np.arange(n))
+        return job.run(chosen, own, n, first + done, traced_afresh).assign_coords(
+            path=first + done + np.arange(n)
+        )
 
     return map(batch, range(0, total, size))

@@ -23,7 +23,7 @@ from proppa_jax.inference.journal import Journal
 from proppa_jax.inference.program import ProgramSpace
 from proppa_jax.inference.progress import progress_bar
 from proppa_jax.likelihood.joint import LIKELIHOODS
-from proppa_jax.network.printing import event_text
+from proppa_jax.network.printing import events_text
 
 N_SAMPLES = 1000
 
@@ -91,7 +91,7 @@ def fit(
 
     with jax.enable_x64(), progress_bar(progress) as bar:
         result = checkpoints.run_fit(work, checkpoint, identify, chosen, seed is None)
-    result = replace(result, attrs={**result.attrs, "events": "; ".join(map(event_text, network.events))})
+    result = replace(result, attrs={**result.attrs, "events": events_text(network)})
     groups = {"posterior": posterior.posterior(network, observations, result.points)}
     for kind in observations:
         groups["snapshots" if kind.snapshots else "observed_data"] = posterior.observed_data(network, kind)

@@ -23,6 +23,7 @@ from proppa_jax.inference import fingerprints, posterior
 from proppa_jax.inference.checkpoint import open_checkpoint
 from proppa_jax.inference.progress import progress_bar
 from proppa_jax.likelihood.joint import LIKELIHOODS
+from proppa_jax.network.printing import events_text
 from proppa_jax.workflow import batch, results
 from proppa_jax.workflow.data_sets import DataSet, collected_notices, split
 
@@ -89,12 +90,13 @@ def fit_many(
         identity = {} if checkpoint is None else _identity(job, settings, options)
         with open_checkpoint(checkpoint, "infer_many", identity, chosen, seed is None) as saved:
             fits = batch.fit_all(job, saved, bar)
-        _require_some([fit.reason * (fit.status == results.BAD_DATA) for fit in fits])
+            _require_some([fit.reason * (fit.status == results.BAD_DATA) for fit in fits])
     shape = (job.tuning.n_chains, job.tuning.n_draws) if job.tuning else (1, settings.n_samples or 1)
     groups = results.groups(network, xr.DataArray(labels, dims=by), data_sets, fits, shape)
     problems = _account(by, data_sets, fits)
     verdict = {"target_met": int(not problems), "problems": problems, "report": results.tally(fits)}
-    return fit_tree(groups, {"method": settings.method, "by": by, **verdict, **provenance(saved.seed)})
+    attrs = {"method": settings.method, "by": by, "events": events_text(network), **verdict}
+    return fit_tree(groups, attrs | provenance(saved.seed))
 
 
 def _job(

@@ -11,7 +11,7 @@ from proppa_jax.api.model import Model
 from proppa_jax.api.simulate import simulate
 from proppa_jax.errors import ProppaError, notify
 from proppa_jax.formats.results import group_of
-from proppa_jax.formats.starts import fixed_counts
+from proppa_jax.formats.starts import set_apart
 from proppa_jax.inference.program import ProgramComparison
 from proppa_jax.network.network import Network
 
@@ -42,7 +42,7 @@ def predict(
     if differing := _set_by_data(network, fit) - given.keys():
         notify(
             f"The data set {', '.join(sorted(differing))} for the fit, but a prediction takes the model's "
-            "values. To follow each series, use pj.forecast."
+            "values. Give constants in params, or follow each series with pj.forecast."
         )
     n_paths = len(next(iter(draws.values())))
     options.setdefault("method", "ode" if network.deterministic else "ssa")
@@ -59,23 +59,30 @@ def chosen_draws(network: Network, fit: Any, n_paths: int | None) -> dict[str, n
 
 def _set_by_data(network: Network, fit: Any) -> set[str]:
     """The initial counts and constants in which some series of the fit differs from the model."""
+    if (verdict := group_of(fit, "fits")) is not None:
+        return set(verdict["set_by_data"].item().split())
     stored = group_of(fit, "observed_data")
     if stored is None or "start" not in stored:
         return set()
-    own = {
-        **network.resolve({}, np),
-        **dict(zip(network.species, fixed_counts(network, {}, 1)[0], strict=True)),
-    }
-    used = {**stored["start"].to_pandas(), **stored["constants"].T.to_pandas()}
-    return {
-        name
-        for name, values in used.items()
-        if name in own and (abs(values - own[name]) > 1e-9 * abs(values)).any()
-    }
+    return set_apart(network, {**stored["start"].to_pandas(), **stored["constants"].T.to_pandas()})
+
+
+def _check_one_fit(verdict: xr.Dataset, posterior: Any) -> None:
+    """For a result of `infer_many`."""
+    for by in verdict["status"].dims:
+        raise ProppaError(
+            f"This result holds a fit for each {by}. In Python, choose one, "
+            f"as in fits.sel({by}={verdict[by].values.tolist()[0]!r}). Its to_netcdf writes it for "
+            "the command."
+        )
+    if all(np.isnan(values).all() for values in posterior.values()):
+        raise ProppaError(f"This fit has no draws. {verdict['reason'].item()}")
 
 
 def _joint_draws(network: Network, fit: Any) -> dict[str, np.ndarray]:
     posterior = group_of(fit, "posterior")
+    if (verdict := group_of(fit, "fits")) is not None:
+        _check_one_fit(verdict, posterior)
     source = fit if posterior is None else posterior.transpose("chain", "draw", ...)
     if not hasattr(source, "items"):
         raise ProppaError(

@@ -22,7 +22,9 @@ _GRACE_SECONDS = 1.0
 # A batch is padded to one of a few sizes, so that most new path counts need no compiling.
 _BATCH_SIZES = (16, 256, 4096, 32768)
 _BATCH_BYTES = 16 << 20
-_ACCELERATOR_SIZES = (256, 32768, 1 << 19, 1 << 22)
+_ACCELERATOR_SIZES = (256, 32768, 1 << 17, 1 << 20, 1 << 22)
+# A batch of this size fills any card, so several are better than a larger one that is mostly padding.
+_FULL_CARD = 1 << 17
 # Two batches may be in flight, and XLA keeps some copies of each.
 _BATCHES_IN_MEMORY = 16
 
@@ -34,7 +36,8 @@ def batch_size(n_wanted: int, bytes_each: int) -> int:
         (_ACCELERATOR_SIZES, memory // _BATCHES_IN_MEMORY) if memory else (_BATCH_SIZES, _BATCH_BYTES)
     )
     affordable = max(_BATCH_SIZES[0], 1 << (budget // bytes_each).bit_length())
-    return min(affordable, next((size for size in sizes if size >= n_wanted), sizes[-1]))
+    enough = (size for size in sizes if size * (4 if size >= _FULL_CARD else 1) >= n_wanted)
+    return min(affordable, next(enough, sizes[-1]))
 
 
 class Compiled:

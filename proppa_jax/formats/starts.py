@@ -5,6 +5,7 @@ events as it would to the model's own.
 """
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -123,3 +124,14 @@ def choose_starts(
 def _differs(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """By more than rounding error; never where either is NaN."""
     return np.abs(first - second) > 1e-9 + 1e-14 * np.abs(second)
+
+
+def set_apart(network: Network, used: Mapping[Any, Any]) -> set[str]:
+    """The species and constants of which some series' value in `used` differs from the model's own."""
+    starts = dict(zip(network.species, fixed_counts(network, {}, 1)[0], strict=True))
+    own = {**network.resolve({}, np), **starts}
+    return {
+        name
+        for name, values in used.items()
+        if name in own and (abs(values - own[name]) > 1e-9 * abs(values)).any()
+    }

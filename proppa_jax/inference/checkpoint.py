@@ -16,7 +16,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +74,15 @@ class Checkpoint:
             state, start = self._kept, time.monotonic()
             if self._folder is None or (state is self._written and not even_if_written):
                 return
-            checkpoints.write(self._folder, trees.to_bytes({**self._header, "state": state}))
+            try:
+                checkpoints.write(self._folder, trees.to_bytes({**self._header, "state": state}))
+            except OSError as error:
+                message = f"Cannot write the checkpoint in {self._folder}: {error.strerror or error}."
+                if even_if_written:
+                    raise ProppaError(f"{message} Choose another folder.") from None
+                # A full disk is no reason to lose the run as well.
+                self._next_save = start + _LONGEST_WAIT
+                return notify(f"{message} The run goes on, and the last save stands.")
             self._written, now = state, time.monotonic()
             wait = min(max(_LOSS * (now - self._began), _SHORTEST_WAIT), _LONGEST_WAIT)
             self._next_save = now + (0 if state is None else max(wait, (now - start) / _COST))
@@ -98,7 +106,8 @@ class Checkpoint:
         except ProppaError:
             # Input that was refused before any work must not bind the corrected run.
             if self._folder and self._kept is None:
-                (self._folder / checkpoints.FILE).unlink(missing_ok=True)
+                with suppress(OSError):
+                    (self._folder / checkpoints.FILE).unlink()
             raise
         finally:
             self.stop_asked = True

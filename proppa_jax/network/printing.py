@@ -20,7 +20,7 @@ from proppa_jax.network.functions import (
     Not,
     Table,
 )
-from proppa_jax.network.network import Event, Random, Reaction
+from proppa_jax.network.network import Event, Network, Random, Reaction
 
 _FUNCTION_NAMES = {
     sympy.ceiling: "ceil",
@@ -64,6 +64,11 @@ def condition_text(condition: Expr) -> str:
     if swapped and (left.is_Number or (right.is_Symbol and right.name == TIME)):
         left, operator, right = right, swapped, left
     return f"{expression_text(left)} {operator} {expression_text(right)}"
+
+
+def events_text(network: Network) -> str:
+    """As a fit records them, so that a forecast can tell which are new."""
+    return "; ".join(map(event_text, network.events))
 
 
 def event_text(event: Event) -> str:

@@ -128,7 +128,7 @@ def _summarised(summary: Callable[[jax.Array], Any], path: Paths) -> jax.Array:
     """NaN for a path that failed, whatever the function makes of its outputs."""
     try:
         return jnp.where(path.status == 0, jnp.asarray(summary(path.observed)), jnp.nan)
-    except (TypeError, IndexError) as error:
+    except (TypeError, IndexError, AttributeError, ValueError) as error:
         raise ProppaError(
             f"summary must be written with jax.numpy, take an array (time, column) of shape "
             f"{path.observed.shape}, and return one array. It raised: {str(error).splitlines()[0]}"

@@ -182,7 +182,9 @@ class _Run:
                 self._outcomes[self._key(place)] = outcome
                 self._under_way.pop(place, None)
                 self._n_finished += isinstance(outcome, Fit)
-            if outcomes:
+            # A mistyped option makes all data bad, and must not bind the corrected run.
+            kept = self._outcomes.values()
+            if outcomes and not all(isinstance(each, Fit) and each.status == BAD_DATA for each in kept):
                 self._saved.keep(dict(self._outcomes))
             self._show()
 

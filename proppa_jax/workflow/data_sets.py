@@ -36,14 +36,16 @@ def split(
         if cells.frame.empty:
             raise ProppaError(f"{cells.source} has no rows of data. It needs a row for each time or cell.")
         column = require_column(cells, by, "by")
-        name, groups = cells.names[column], _groups(cells, column)
+        name = cells.names[column]
+        # A column that separates the data sets may set a constant as well: a dose, say.
+        is_constant = layout.renamed.get(name, name) in (*network.constants, *network.derived)
+        groups = _groups(cells, column, is_constant)
         if layout.is_time(name):
             raise ProppaError(f"{cells.source}: '{name}' is both the time and by=. Pick another column.")
         if layout.series is not None:
             others = (each for each in layout.series if require_column(cells, each, "series") != column)
             layout = replace(layout, series=tuple(others))
-        # A column that separates the data sets may set a constant as well: a dose, say.
-        if layout.renamed.get(name, name) not in (*network.constants, *network.derived):
+        if not is_constant:
             cells = cells.without(column)
         for value, rows in groups:
             values.setdefault(str(value), value)
@@ -67,15 +69,19 @@ def collected_notices() -> Iterator[list[str]]:
             warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
 
 
-def _groups(cells: Cells, column: int) -> list[tuple[Any, np.ndarray]]:
-    """Each label with its rows. A DataFrame's numbers stay numbers, and all else is text."""
+def _groups(cells: Cells, column: int, is_constant: bool) -> list[tuple[Any, np.ndarray]]:
+    """Each label with its rows. It is text, unless it is a constant's value or a DataFrame's number."""
     codes, written = pd.factorize(cells.text(column))
     labels: list[Any] = [" ".join(label.split()) for label in written]
     is_blank = np.array([not label for label in labels])
     cells.refuse(is_blank[codes], column, "names no data set. Repeat the label on each of its rows.")
-    if cells.frame[column].dtype.kind in "iuf":
-        codes, numbers = pd.factorize(cells.frame[column])
-        labels = [int(number) if number % 1 == 0 else number for number in numbers.tolist()]
+    held = pd.Series(
+        cells.numbers(column) if is_constant else np.asarray(cells.frame[column])
+    ).infer_objects()
+    if held.dtype.kind in "iuf":
+        cells.refuse(held.isna().to_numpy(), column, "names no data set. Give it a number.")
+        codes, numbers = pd.factorize(held)
+        labels = [int(x) if x % 1 == 0 and abs(x) < 2**53 else x for x in numbers.tolist()]
     merged, distinct = pd.factorize(np.array(labels, object))
     order = np.argsort(merged[codes], kind="stable")
     return list(zip(distinct, np.split(order, np.cumsum(np.bincount(merged[codes]))[:-1]), strict=True))

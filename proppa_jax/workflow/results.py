@@ -13,6 +13,7 @@ import xarray as xr
 
 from proppa_jax.errors import ProppaError
 from proppa_jax.formats import results as files
+from proppa_jax.formats.starts import set_apart
 from proppa_jax.formats.trees import storable
 from proppa_jax.inference.posterior import summary_columns
 from proppa_jax.network.network import Network
@@ -23,7 +24,7 @@ OK, DOUBTFUL, FAILED, BAD_DATA = "ok", "doubtful", "failed", "bad data"
 STATISTICS = ("diverging", "lp", "n_steps")
 
 _DRAWS = ("chain", "draw")
-_TAKEN = (*_DRAWS, "parameter", "status", "reason", "notices", "divergences", *STATISTICS)
+_TAKEN = (*_DRAWS, "parameter", "status", "reason", "notices", "set_by_data", "divergences", *STATISTICS)
 _COLUMNS = ("mean", "sd", "ess", "r_hat")
 _SUMMARISED_AT_ONCE = 256
 
@@ -74,6 +75,7 @@ def groups(
         "notices": [
             " ".join((*each.notices, *fit.notices)) for each, fit in zip(data_sets, fits, strict=True)
         ],
+        "set_by_data": [" ".join(sorted(_set_by_data(network, each))) for each in data_sets],
     }
     return {
         "posterior": per_draw(draws | derived),
@@ -133,6 +135,13 @@ def write(result: xr.DataTree, path: Path | None) -> None:
         rows.to_csv(sys.stdout)
     else:
         files.atomically(path, rows.to_csv)
+
+
+def _set_by_data(network: Network, data_set: DataSet) -> set[str]:
+    used = (
+        {**dict(zip(network.species, x.starts.T, strict=True)), **x.constants} for x in data_set.observations
+    )
+    return {name for values in used for name in set_apart(network, values)}
 
 
 def _stacked(arrays: Sequence[np.ndarray | None], shape: tuple[int, ...]) -> np.ndarray:
