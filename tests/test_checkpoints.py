@@ -194,3 +194,17 @@ def test_a_command_that_is_killed_again_and_again_ends_as_an_unbroken_one(tmp_pa
         assert fit.attrs["report"] == unbroken.attrs["report"]
         np.testing.assert_array_equal(fit["posterior"]["k"], unbroken.posterior["k"])
     assert sorted(path.name for path in saved.iterdir()) == [checkpoints.FILE, checkpoints.LOCK]
+
+
+def test_a_full_disk_costs_the_checkpoint_and_not_the_run(tmp_path, monkeypatch):
+    write, call = checkpoints.write, {**FITS["abc-rejection"], "seed": 1}
+
+    def write_once(folder, content):
+        if (folder / checkpoints.FILE).exists():
+            raise OSError(28, "No space left on device")
+        write(folder, content)
+
+    monkeypatch.setattr(checkpoints, "write", write_once)
+    with pytest.warns(pj.ProppaWarning, match="No space left on device. The run goes on"):
+        fit = pj.infer(**call, checkpoint=tmp_path)
+    assert_same_fit(fit, pj.infer(**call))

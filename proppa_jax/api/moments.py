@@ -209,7 +209,7 @@ def _report(network: Network, times: np.ndarray, path: Moments, accuracy: Accura
         notify(
             f"At time {path.reached:.6g} the solve {reason}, so the moments are NaN from there on.{advice}"
         )
-    tell_if_outside(network, times, np.asarray(path.mean))
+    tell_if_outside(network, times, np.asarray(path.mean)[:, : len(network.species)])
     return reason
 
 

@@ -67,9 +67,11 @@ class MomentProblem:
             amounts = jnp.where(system.changes.any(axis=0), amounts, 0.0)
         return jnp.where(is_finite, amounts.max(), jnp.inf)
 
-    def scale(self, magnitude: jax.Array, peak: jax.Array) -> jax.Array:
-        system, floor = self.system, self._floor(peak)
+    def scale(self, magnitude: jax.Array, peak: jax.Array, stretch: Any = 1.0) -> jax.Array:
+        system = self.system
         mean, covariance, perturbations = system.unpack(magnitude)
+        # An amount that leaves zero at a switch is judged by what its new rate would have made by now.
+        floor = self._floor(peak, mean * stretch)
         if covariance is None:
             # The perturbation starts as large as the mean, and needs fewer digits.
             return system.pack(mean + floor, None, 10 * (perturbations + (mean + floor)[:, None]))
@@ -131,12 +133,13 @@ class MomentProblem:
 
         return correct, _bound(jacobian)
 
-    def _floor(self, peak: jax.Array) -> jax.Array:
+    def _floor(self, peak: jax.Array, own: Any = 0.0) -> jax.Array:
         floor = _SMALLEST_SHARE * jnp.clip(peak, 1e-100, self.unit)
         if self.is_unscaled is None:
             return floor
         is_unscaled = jnp.pad(self.is_unscaled, (0, len(self.system.names) - len(self.is_unscaled)))
-        return jnp.where(is_unscaled, jnp.minimum(floor, _SMALLEST_SHARE * _ONE_MOLECULE * self.unit), floor)
+        least = _SMALLEST_SHARE * (own + _ONE_MOLECULE * self.unit)
+        return jnp.where(is_unscaled, jnp.minimum(floor, least), floor)
 
     def _outside(self, mean: jax.Array, peak: jax.Array) -> jax.Array:
         lower, upper = self.system.ranges

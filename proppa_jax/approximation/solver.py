@@ -58,8 +58,11 @@ class Problem(Protocol):
     def size(self, state: jax.Array) -> jax.Array:
         """The largest amount in a state."""
 
-    def scale(self, magnitude: jax.Array, peak: jax.Array) -> jax.Array:
-        """What each entry's error is relative to. `peak` is the greatest `size` so far."""
+    def scale(self, magnitude: jax.Array, peak: jax.Array, stretch: Any = 1.0) -> jax.Array:
+        """What each entry's error is relative to.
+
+        `peak` is the greatest `size` so far, and `stretch` the time so far, in steps of the present length.
+        """
 
     def fault(self, time: Any, state: jax.Array, peak: jax.Array) -> jax.Array:
         """The `Failure` that a state amounts to."""
@@ -116,7 +119,8 @@ def advance(
 
     def weights_between(at: Progress, state: jax.Array) -> jax.Array:
         magnitude = stop_gradient(jnp.maximum(jnp.abs(at.state), jnp.abs(state)))
-        return 1 / (accuracy.rtol * problem.scale(magnitude, jnp.maximum(at.peak, problem.size(magnitude))))
+        peak, stretch = jnp.maximum(at.peak, problem.size(magnitude)), 1 + (origin + at.time) / at.step
+        return 1 / (accuracy.rtol * problem.scale(magnitude, peak, stop_gradient(stretch)))
 
     def explicit(loop: _Loop, step: jax.Array) -> _Trial:
         def stage(base: jax.Array, time: jax.Array, *_: jax.Array) -> tuple[jax.Array, jax.Array, bool]:

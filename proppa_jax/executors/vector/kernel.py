@@ -46,7 +46,6 @@ def register(target: str, device: str, code: Callable[[], str]) -> None:
         if target in _ENGINES:
             return
         engine = compile_for_host(code())
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))  # not even when the interpreter shuts down
         capsule = jax.ffi.pycapsule(ctypes.c_void_p(engine.get_function_address(HANDLER)))
         # A running back end raises a refusal here. One that has not started would fail to start.
         try:
@@ -86,6 +85,7 @@ def compile_for_host(code: str) -> llvm.ExecutionEngine:
     )
     engine = llvm.create_mcjit_compiler(optimised(code, machine), machine)
     engine.finalize_object()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))  # never freed, even as the interpreter shuts down
     return engine
 
 
