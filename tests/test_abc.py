@@ -80,7 +80,7 @@ def test_series_have_their_own_constants_starts_and_gaps():
     with pytest.warns(pj.ProppaWarning, match="starts X at 10"):
         fit = pj.infer(BIRTHS, data, method="abc", eps=0, n_samples=10_000, seed=1)
     assert_posterior(fit, "k", stats.gamma(9, scale=1 / 6))
-    with pytest.warns(pj.ProppaWarning, match="The data set X, dose"):
+    with pytest.warns(pj.ProppaWarning, match="The fit took X, dose"):
         pj.predict(BIRTHS, fit, [1], n_paths=1)
 
 

@@ -237,7 +237,7 @@ def test_a_prediction_from_one_fit_says_what_its_data_had_set(model, tmp_path):
     fits = pj.infer_many(model, tmp_path / "doses.csv", by="dose", **SETTINGS)
     assert fits.posterior["dose"].values.tolist() == [1, 2]
     fits.sel(dose=2).to_netcdf(str(tmp_path / "one.nc"))
-    with pytest.warns(pj.ProppaWarning, match="The data set dose"):
+    with pytest.warns(pj.ProppaWarning, match="The fit took dose"):
         pj.predict(model, read_draws(tmp_path / "one.nc"), [1], method="ode", n_paths=2)
     with pytest.raises(pj.ProppaError, match=r"fits.sel\(dose=1\)"):
         pj.predict(model, fits, [1])

@@ -41,7 +41,7 @@ def predict(
         notify(f"The fit has no draws of {', '.join(missing)}, so each path draws from the prior.")
     if differing := _set_by_data(network, fit) - given.keys():
         notify(
-            f"The data set {', '.join(sorted(differing))} for the fit, but a prediction takes the model's "
+            f"The fit took {', '.join(sorted(differing))} from the data, but a prediction takes the model's "
             "values. Give constants in params, or follow each series with pj.forecast."
         )
     n_paths = len(next(iter(draws.values())))
