@@ -25,7 +25,7 @@ def batch(
     time: opt.TimeColumn = None,
     series: opt.SeriesColumns = None,
     columns: opt.Renamings = None,
-    snapshots: Annotated[bool | None, Option(help="Whether each row of --data is a cell of its own.")] = None,
+    snapshots: opt.Snapshots = None,
 ) -> None:
     """Fit a model to each of many data sets. With no -o, the summary is printed as CSV."""
     from proppa_jax.api.data import declared_sources
@@ -34,10 +34,8 @@ def batch(
 
     cluster.join(distributed)
     loaded = pj.load(model)
-    output.prepare(out, [model, *(data or []), *loaded.settings.data, *loaded.settings.snapshots])
-    layout = opt.given(
-        time=time, series=series or None, columns=opt.pairs("--column", columns), snapshots=snapshots
-    )
+    output.prepare(out, opt.fit_inputs(model, loaded, data))
+    layout = opt.layout(time, series, columns, snapshots)
     sources = declared_sources(loaded, data, **layout)
     with resumable(checkpoint):
         fits = fit_many(loaded, sources, by, method, samples, seed, True, {}, checkpoint)

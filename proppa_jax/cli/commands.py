@@ -88,7 +88,7 @@ def infer(
     time: opt.TimeColumn = None,
     series: opt.SeriesColumns = None,
     columns: opt.Renamings = None,
-    snapshots: Annotated[bool | None, Option(help="Whether each row of --data is a cell of its own.")] = None,
+    snapshots: opt.Snapshots = None,
     eps: Annotated[str | None, Option(help="ABC's threshold, or auto.")] = None,
     max_simulations: Annotated[float | None, Option(metavar="N", help="ABC's budget.")] = None,
     simulator: Annotated[str | None, Option(help="What ABC runs: ssa, tau-leap, cle or hybrid.")] = None,
@@ -104,10 +104,8 @@ def infer(
 
     cluster.join(distributed)
     loaded = pj.load(model)
-    output.prepare(out, [model, *(data or []), *loaded.settings.data, *loaded.settings.snapshots])
-    layout = opt.given(
-        time=time, series=series or None, columns=opt.pairs("--column", columns), snapshots=snapshots
-    )
+    output.prepare(out, opt.fit_inputs(model, loaded, data))
+    layout = opt.layout(time, series, columns, snapshots)
     tables = declared_data(loaded, data, **layout)
     chosen = opt.given(
         eps=opt.threshold(eps),

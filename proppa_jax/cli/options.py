@@ -2,11 +2,14 @@
 
 import math
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from proppa_jax.errors import ProppaError
+
+if TYPE_CHECKING:
+    from proppa_jax.api.model import Model
 
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A .proppa, .biopepa or SBML file.")]
 FitFile = Annotated[Path, Argument(metavar="FIT", help="What `proppa infer -o` wrote.")]
@@ -37,6 +40,7 @@ SeriesColumns = Annotated[list[str] | None, Option("--series", help="A column th
 Renamings = Annotated[
     list[str] | None, Option("--column", metavar="HEADER=NAME", help="The model's name for a data column.")
 ]
+Snapshots = Annotated[bool | None, Option(help="Whether each row of --data is a cell of its own.")]
 
 
 def pairs(option: str, entries: list[str] | None) -> dict[str, str]:
@@ -76,3 +80,14 @@ def threshold(text: str | None) -> float | str | None:
 def given(**options: Any) -> dict[str, Any]:
     """The options that the user set, so that the API's defaults stand for the rest."""
     return {name: value for name, value in options.items() if value is not None}
+
+
+def layout(
+    time: str | None, series: list[str] | None, columns: list[str] | None, snapshots: bool | None
+) -> dict[str, Any]:
+    return given(time=time, series=series or None, columns=pairs("--column", columns), snapshots=snapshots)
+
+
+def fit_inputs(path: Path, model: "Model", data: list[Path] | None) -> list[Path]:
+    """The files that a fit's output must not replace."""
+    return [path, *(data or []), *model.settings.data, *model.settings.snapshots]

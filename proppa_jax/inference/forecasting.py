@@ -125,7 +125,7 @@ class _Rounding:
 
     def __init__(self, network: Network) -> None:
         self._laws = conservation_laws(network).astype(float)
-        self._ranges = np.array([network.bounds.get(name, (0, np.inf)) for name in network.species], float).T
+        self._ranges = network.limits
 
     def __call__(self, amounts: jax.Array) -> jax.Array:
         counts = jnp.clip(jnp.round(amounts), *self._ranges)

@@ -149,7 +149,7 @@ def _text_and_binding(node: Expr) -> tuple[str, _Binding]:
         return f"-{_text(-node, _Binding.PRODUCT)}", _Binding.SUM
     if node.is_Add:
         return _sum(node), _Binding.SUM
-    if node.is_Mul or (node.is_Rational and node.q != 1) or _is_divisor(node):
+    if node.is_Mul or (node.is_Rational and node.q != 1) or is_divisor(node):
         return _quotient(node), _Binding.PRODUCT
     if node.is_Atom:
         return number_text(node), _Binding.ATOM
@@ -167,7 +167,7 @@ def _is_negative(node: Expr) -> bool:
     return bool(node.as_coeff_Mul()[0].is_negative)
 
 
-def _is_divisor(node: Expr) -> bool:
+def is_divisor(node: Expr) -> bool:
     return bool(node.is_Pow and node.exp.is_Number and node.exp.is_negative)
 
 
@@ -186,7 +186,7 @@ def _quotient(node: Expr) -> str:
         if factor.is_Rational:
             above += [str(factor.p)] if factor.p != 1 else []
             below += [str(factor.q)] if factor.q != 1 else []
-        elif _is_divisor(factor):
+        elif is_divisor(factor):
             below.append(_text(sympy.Pow(factor.base, -factor.exp), _Binding.POWER))
         else:
             above.append(_text(factor, _Binding.POWER))

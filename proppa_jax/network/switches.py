@@ -10,7 +10,7 @@ import numpy as np
 import sympy
 from jax.lax import stop_gradient
 
-from proppa_jax.network.expressions import TIME, Expr, as_written, evaluate, names_in, symbol
+from proppa_jax.network.expressions import TIME, Expr, as_written, evaluate, names_in, rebuilt, symbol
 from proppa_jax.network.functions import Above, AtLeast, Equals, Table
 from proppa_jax.network.intervals import enclose
 
@@ -75,9 +75,8 @@ class Switches:
             return expression
         if expression in self.jumps:
             return symbol(self.names[self.jumps.index(expression)])
-        is_arithmetic = expression.is_Add or expression.is_Mul or expression.is_Pow
         with as_written():
-            return expression.func(*map(self.holding, expression.args), evaluate=is_arithmetic)
+            return rebuilt(expression, map(self.holding, expression.args))
 
     def held_at(self, values: Mapping[str, Any], time: Any) -> jax.Array:
         return stop_gradient(_values_at(self.jumps, values, time))

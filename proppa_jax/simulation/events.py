@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from proppa_jax.network.expressions import TIME, evaluate, names_in, variable_name
+from proppa_jax.network import timeline
+from proppa_jax.network.expressions import TIME, evaluate, names_in
 from proppa_jax.network.intervals import enclose
 from proppa_jax.network.network import Network
 from proppa_jax.simulation.rule import Ending, Numbers, Start, all_of, at_time, idle_budget
@@ -35,13 +36,7 @@ class Eventful:
     def __init__(self, network: Network, rule: Any) -> None:
         self._network, self._rule = network, rule
         self.is_continuous, self.is_differentiable = rule.is_continuous, rule.is_differentiable
-        self._assignments = [
-            {
-                name if name in network.species else variable_name(name): network.expanded(value)
-                for name, value in event.assignments.items()
-            }
-            for event in network.events
-        ]
+        self._assignments = [timeline.changes(network, event) for event in network.events]
         self._conditions = {
             place: network.expanded(event.condition)
             for place, event in enumerate(network.events)

@@ -7,7 +7,7 @@ import numpy as np
 from proppa_jax.network.network import Network
 from proppa_jax.simulation.status import Status
 
-_N_CODES = max(Status) + 1
+N_CODES = max(Status) + 1
 
 
 def count_failures(
@@ -16,9 +16,9 @@ def count_failures(
     """The number of failed paths for each reason. A reason completes the sentence "The path ..."."""
     failed = np.flatnonzero(status)
     reasons: Counter[str] = Counter()
-    kinds, counts = np.unique(_N_CODES * (culprit[failed] + 1) + status[failed], return_counts=True)
+    kinds, counts = np.unique(N_CODES * (culprit[failed] + 1) + status[failed], return_counts=True)
     for kind, count in zip(kinds.tolist(), counts.tolist(), strict=True):
-        place, code = divmod(kind, _N_CODES)
+        place, code = divmod(kind, N_CODES)
         reason = Status(code).reason.format(max_events=max_events)
         if network and place and code == Status.BAD_EVENT:
             reason += f" in '{network.events[place - 1].label}'"

@@ -56,7 +56,6 @@ class Method(NamedTuple):
     candidates: Candidates
     tuning: Tuning
     is_adaptive: bool
-    has_walls: bool  # whether the likelihood may jump, which a fit on its own handles better
 
 
 def attempt_all(
@@ -168,7 +167,7 @@ class _Chunk:
 
     def _retry(self, fit: int) -> Attempt | None:
         attempt = self._tasks[fit].attempt
-        if self._method.has_walls:
+        if self._method.prior.may_jump:  # which a fit on its own handles better
             return Attempt(is_alone=True)
         return (
             replace(attempt, is_careful=True) if self._method.is_adaptive and not attempt.is_careful else None

@@ -21,7 +21,6 @@ from proppa_jax.inference.nuts import Tuning
 from proppa_jax.inference.progress import Bar
 from proppa_jax.likelihood.joint import effort
 from proppa_jax.master_equation.states import SpaceTooLarge
-from proppa_jax.network.expressions import names_in
 from proppa_jax.network.network import Network
 from proppa_jax.workflow import chains, histograms, padding
 from proppa_jax.workflow.attempts import Attempt, Method, Task, attempt_all
@@ -210,9 +209,7 @@ def _method(job: Job, tuning: Tuning, seed: int) -> Method:
     positions = modes.draw_candidates(prior, np.random.default_rng(seed))
     costs = effort(network, prior.params(positions)) if job.method == "exact" else np.zeros(len(positions))
     prior.points(np.zeros((tuning.n_chains * tuning.n_draws, prior.size)))  # compiled here, for the threads
-    timings = names_in(*(event.time for event in network.events if event.time is not None))
-    has_walls = bool(network.sources(*timings) & network.priors.keys())
-    return Method(prior, Candidates(positions, costs), tuning, job.is_adaptive, has_walls)
+    return Method(prior, Candidates(positions, costs), tuning, job.is_adaptive)
 
 
 def _refused(error: ProppaError) -> Fit:

@@ -19,7 +19,7 @@ from proppa_jax.network.functions import (
     Not,
     Table,
 )
-from proppa_jax.network.printing import number_text
+from proppa_jax.network.printing import is_divisor, number_text
 
 _MATHML = "http://www.w3.org/1998/Math/MathML"
 _CLOCK = {"encoding": "text", "definitionURL": "http://www.sbml.org/sbml/symbols/time"}
@@ -95,7 +95,7 @@ class MathWriter:
             return _clock() if node.name == TIME else identifier(self.id_of(node.name))
         if node.is_Add:
             return self._sum(node)
-        if node.is_Mul or (node.is_Rational and node.q != 1) or _is_divisor(node):
+        if node.is_Mul or (node.is_Rational and node.q != 1) or is_divisor(node):
             return self._quotient(node)
         if node.is_Atom:
             return constant(float(node))
@@ -126,7 +126,7 @@ class MathWriter:
             if factor.is_Rational:
                 above += [sympy.Integer(factor.p)] * (factor.p != 1)
                 below += [sympy.Integer(factor.q)] * (factor.q != 1)
-            elif _is_divisor(factor):
+            elif is_divisor(factor):
                 below.append(sympy.Pow(factor.base, -factor.exp))
             else:
                 above.append(factor)
@@ -158,7 +158,3 @@ def _clock() -> Element:
     made = Element("csymbol", _CLOCK)
     made.text = "time"
     return made
-
-
-def _is_divisor(node: Expr) -> bool:
-    return bool(node.is_Pow and node.exp.is_Number and node.exp.is_negative)

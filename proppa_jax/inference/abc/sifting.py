@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from proppa_jax.simulation.failures import N_CODES
 from proppa_jax.simulation.rule import Ending
 from proppa_jax.simulation.status import Status
 
-_N_CODES = max(Status) + 1
 _SMALLEST_LENGTH = 256
 
 
@@ -57,7 +57,7 @@ class Sieve:
         else:
             counts = np.bincount(self._failures)[1:]
         codes = (np.flatnonzero(counts) + 1).tolist()
-        return [(code % _N_CODES, code // _N_CODES - 1, int(counts[code - 1])) for code in codes]
+        return [(code % N_CODES, code // N_CODES - 1, int(counts[code - 1])) for code in codes]
 
     def _picked(self, marks: Any, count: int, arrays: Any) -> Any:
         if self._on_device:
@@ -77,7 +77,7 @@ def _marked(xp: ModuleType, n: Any, budgets: Any, distances: Any, ending: Ending
     simulated, finished = counts & (budgets >= 0), counts & (status == 0)
     passed = finished & (distances < threshold)
     capped = simulated & ((status == int(Status.EVENT_BUDGET)) | (status == int(Status.UNSETTLED)))
-    failures = (_N_CODES * (culprit + 1) + status) * (simulated & ~finished)
+    failures = (N_CODES * (culprit + 1) + status) * (simulated & ~finished)
     totals = map(xp.count_nonzero, (simulated, passed, capped, finished & xp.isnan(distances)))
     tally = *totals, xp.where(finished & (distances < 0), distances, 0.0).min(), failures.max()
     return Tally(*map(xp.asarray, tally)), passed, capped, failures

@@ -14,13 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from proppa_jax.executors.maths import log_of_normal
 from proppa_jax.network.expressions import TIME
 from proppa_jax.simulation.approximate.base import Amounts, ApproximateRule, Stepping, advanced
 from proppa_jax.simulation.approximate.gauges import Gauge, traffic
 from proppa_jax.simulation.approximate.scalars import any_of, dot, largest, moved, scaled, total
-from proppa_jax.simulation.generator import Generator, rotate, unit_interval
+from proppa_jax.simulation.generator import Generator
 from proppa_jax.simulation.rule import all_of
+from proppa_jax.simulation.ssa import jump_draws
 
 # How far a leap can raise each factor of a law, with room to spare.
 _HEADROOM = 1.25
@@ -121,7 +121,6 @@ def without(chosen: Collection[jax.Array], rates: Collection[jax.Array]) -> list
 
 
 def candidate(generator: Generator, rate: jax.Array) -> tuple[jax.Array, jax.Array, Generator]:
-    """The wait for a Poisson process, and a point uniform below its rate. One word serves both."""
-    word, generator = generator.word()
-    waiting = -log_of_normal(unit_interval(rotate(word, 32)), n_terms=4) / jnp.abs(rate)
-    return waiting, rate * unit_interval(word), generator
+    """The wait for a Poisson process, and a point uniform below its rate."""
+    waiting, uniform, generator = jump_draws(generator, rate)
+    return waiting, rate * uniform, generator

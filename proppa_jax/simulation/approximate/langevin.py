@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from proppa_jax.executors.maths import bits_of, from_bits
-from proppa_jax.network.expressions import Expr, as_written, evaluate, names_in
+from proppa_jax.network.expressions import Expr, as_written, evaluate, names_in, rebuilt
 from proppa_jax.network.functions import Computed
 from proppa_jax.network.network import Network
 from proppa_jax.simulation import variates
@@ -137,7 +137,7 @@ def _guarded(node: Expr) -> Expr:
     parts = list(map(_guarded, node.args))
     if node.is_Pow and not (node.exp.is_Number and float(node.exp).is_integer()):
         return _Power(*parts)
-    return node.func(*parts, evaluate=node.is_Add or node.is_Mul or node.is_Pow)
+    return rebuilt(node, parts)
 
 
 def _centred_normal(generator: Generator, variance: jax.Array) -> variates.Draw:
