@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from pathlib import Path
 
 import jax
@@ -11,6 +12,8 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 # Compiled code piles up over a run, and the collector would keep walking through all of it.
 gc.set_threshold(100_000, 50, 100)
+# A background job starts with Ctrl-C ignored, and the tests that send one would never end.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
